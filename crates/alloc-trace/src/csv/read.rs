@@ -1,0 +1,84 @@
+//! Turns the rows of a CSV file into events.
+
+use std::io::Read;
+
+use super::table::{Cells, Table};
+use super::{COLUMNS, cell};
+use crate::error::Fault;
+use crate::{Demand, Event, Trace, TraceBuilder};
+
+pub(crate) fn read(input: impl Read) -> Result<Trace, Fault> {
+    let mut table = Table::open(input, &COLUMNS[..3])?;
+    let [op, id, size, stream, label, align, long_lived] = COLUMNS.map(|name| table.column(name));
+    let columns = Columns {
+        op: op?,
+        id: id?,
+        size: size?,
+        stream: stream?,
+        label: label?,
+        align: align?,
+        long_lived: long_lived?,
+    };
+    let mut builder = TraceBuilder::new();
+    while let Some(row) = table.next_row()? {
+        let label = cell::text(row.get(columns.label));
+        let event = columns.event(&row, &label).map_err(|cause| Fault::at(row.line, cause))?;
+        builder.push_line(row.line, event).map_err(|cause| Fault::at(row.line, cause))?;
+    }
+    Ok(builder.finish())
+}
+
+/// Where this file keeps each column.
+struct Columns {
+    op: Option<usize>,
+    id: Option<usize>,
+    size: Option<usize>,
+    stream: Option<usize>,
+    label: Option<usize>,
+    align: Option<usize>,
+    long_lived: Option<usize>,
+}
+
+impl Columns {
+    fn event<'a>(&self, row: &Cells<'_>, label: &'a str) -> Result<Event<'a>, String> {
+        if row.is_cut_in(self.size) && !row.get(self.size).is_empty() {
+            return Err("the file is cut off in the middle of this row".to_owned());
+        }
+        let op = cell::bare(row.get(self.op));
+        let is = |name: &str| op.eq_ignore_ascii_case(name.as_bytes());
+        let optional = |name, column| cell::number(name, row.get(column));
+        let required = |name, column| {
+            optional(name, column)?
+                .ok_or_else(|| format!("the {name} is missing from this {} row", cell::quoted(op)))
+        };
+        let demand = || -> Result<_, String> {
+            Ok(Demand {
+                size: required("size", self.size)?,
+                stream: optional("stream", self.stream)?.unwrap_or(0),
+                align: optional("align", self.align)?.filter(|&align| align != 0),
+                label: Some(label).filter(|label| !label.is_empty()),
+                long_lived: cell::flag("long_lived", row.get(self.long_lived))?,
+            })
+        };
+        Ok(if is("alloc") {
+            Event::Alloc { id: required("id", self.id)?, demand: demand()? }
+        } else if is("free") {
+            Event::Free { id: required("id", self.id)? }
+        } else if is("use") {
+            Event::Use { id: required("id", self.id)?, stream: required("stream", self.stream)? }
+        } else if is("step") {
+            Event::Step
+        } else if is("limit") {
+            let bytes = optional("size", self.size)?;
+            if bytes.is_none() && optional("id", self.id)?.is_some() {
+                return Err("a limit's bytes belong in the size column, not under id".to_owned());
+            }
+            Event::Limit(bytes)
+        } else if is("fail") {
+            Event::Fail(demand()?)
+        } else {
+            let op = cell::quoted(op);
+            return Err(format!("unknown op {op}: expected alloc, free, use, step, limit or fail"));
+        })
+    }
+}

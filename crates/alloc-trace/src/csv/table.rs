@@ -1,0 +1,209 @@
+//! Rows of cells out of a CSV file as people save it: any common encoding, line ending and
+//! separator, with titles, comments and blank rows. It knows nothing of traces.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use csv::{ByteRecord, ReaderBuilder};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use super::cell;
+use crate::error::Fault;
+
+const MAX_ROW_BYTES: usize = 1 << 20;
+const MAX_LINES_ABOVE_HEADER: u64 = 100;
+const BUFFER_BYTES: usize = 64 << 10;
+const SEPARATORS: [u8; 4] = *b",;\t|";
+
+/// A CSV file, read up to its header.
+pub(super) struct Table<'a> {
+    reader: csv::Reader<BufReader<Text<'a>>>,
+    /// The header's names, in lower case with `_` between words.
+    names: Vec<String>,
+    header_line: u64,
+    record: ByteRecord,
+}
+
+/// One row that is neither blank nor a comment.
+pub(super) struct Cells<'a> {
+    pub(super) line: u64,
+    record: &'a ByteRecord,
+    /// The file stops inside this row, short of its last column.
+    unfinished: bool,
+}
+
+impl Cells<'_> {
+    /// The cell in a column; empty if the row or the header lacks it.
+    pub(super) fn get(&self, column: Option<usize>) -> &[u8] {
+        column.and_then(|column| self.record.get(column)).map_or(&[], cell::trim)
+    }
+
+    /// Whether the file may have been cut off in the middle of this column's cell.
+    pub(super) fn is_cut_in(&self, column: Option<usize>) -> bool {
+        self.unfinished && column == Some(self.record.len() - 1)
+    }
+}
+
+impl<'a> Table<'a> {
+    /// Finds the header: the first line that has all of the `required` names.
+    pub(super) fn open(input: impl Read + 'a, required: &[&str]) -> Result<Self, Fault> {
+        let decoded =
+            DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
+        let mut text = BufReader::with_capacity(BUFFER_BYTES, Text::new(Box::new(decoded)));
+        let expected = required.join(", ");
+        let mut near_miss = None;
+        let mut line = Vec::new();
+        for header_line in 1..=MAX_LINES_ABOVE_HEADER + 1 {
+            line.clear();
+            text.get_mut().row_bytes = 0;
+            if text.read_until(b'\n', &mut line).map_err(|e| Fault::at(header_line, e))? == 0 {
+                if header_line == 1 {
+                    return Err(Fault::at(1, "the file is empty: it has no header"));
+                }
+                break;
+            }
+            for separator in SEPARATORS {
+                let names = names_in(&line, separator);
+                let missing: Vec<_> =
+                    required.iter().filter(|&name| !names.iter().any(|n| n == name)).collect();
+                match missing[..] {
+                    [] => {
+                        let reader = dialect(separator).from_reader(text);
+                        return Ok(Self { reader, names, header_line, record: ByteRecord::new() });
+                    }
+                    [name] if near_miss.is_none() => {
+                        let cause =
+                            format!("the header has no `{name}` column; it needs {expected}");
+                        near_miss = Some(Fault::at(header_line, cause));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Err(near_miss.unwrap_or_else(|| {
+            Fault::at(1, format!("no header found: expected CSV with the columns {expected}"))
+        }))
+    }
+
+    /// Where the header has a column.
+    pub(super) fn column(&self, name: &str) -> Result<Option<usize>, Fault> {
+        let mut found = (0..self.names.len()).filter(|&column| self.names[column] == name);
+        match (found.next(), found.next()) {
+            (column, None) => Ok(column),
+            _ => Err(Fault::at(self.header_line, format!("the header has `{name}` twice"))),
+        }
+    }
+
+    pub(super) fn next_row(&mut self) -> Result<Option<Cells<'_>>, Fault> {
+        loop {
+            self.reader.get_mut().get_mut().row_bytes = 0;
+            let read = self.reader.read_byte_record(&mut self.record);
+            let next_line = self.header_line + self.reader.position().line();
+            if !read.map_err(|error| Fault::at(next_line, error))? {
+                return Ok(None);
+            }
+            // The position of a record's start lies before any blank lines, so count from its end.
+            let breaks = self.record.as_slice().iter().filter(|&&byte| byte == b'\n').count();
+            let line = next_line - breaks as u64 - 1;
+            let text = self.reader.get_ref().get_ref();
+            // Text ends in a line break, so only an open quote carries a row to the very end.
+            if text.ended {
+                return Err(Fault::at(line + 1, "a quote is opened and never closed"));
+            }
+            let is_blank = |cell| cell::trim(cell).is_empty();
+            if self.record.iter().all(is_blank) || self.is_comment() {
+                continue;
+            }
+            let (cells, columns) = (self.record.len(), self.names.len());
+            if cells > columns && !self.record.iter().skip(columns).all(is_blank) {
+                let cause = format!(
+                    "the row has {cells} cells and the header {columns}; \
+                     write numbers without separators, and quote text that has one"
+                );
+                return Err(Fault::at(line, cause));
+            }
+            let unfinished = text.break_added && cells < columns;
+            return Ok(Some(Cells { line, record: &self.record, unfinished }));
+        }
+    }
+
+    /// A `#` row. With a second cell it may as well be a row whose first column is free text.
+    fn is_comment(&self) -> bool {
+        self.record.get(0).is_some_and(|first| first.trim_ascii_start().starts_with(b"#"))
+            && (self.names[0] == "op" || self.record.iter().skip(1).all(<[u8]>::is_empty))
+    }
+}
+
+fn dialect(separator: u8) -> ReaderBuilder {
+    let mut builder = ReaderBuilder::new();
+    builder.delimiter(separator).has_headers(false).flexible(true).buffer_capacity(BUFFER_BYTES);
+    builder
+}
+
+fn names_in(line: &[u8], separator: u8) -> Vec<String> {
+    let record = dialect(separator).from_reader(line).into_byte_records().next();
+    let name =
+        |cell| cell::text(cell::bare(cell::trim(cell))).to_lowercase().replace([' ', '-'], "_");
+    match &record {
+        Some(Ok(record)) => record.iter().map(name).collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// Text in which every line, the last one too, ends in `\n`, and no row is endless.
+struct Text<'a> {
+    input: Box<dyn Read + 'a>,
+    /// The last byte that came in.
+    previous: u8,
+    /// Bytes read since the table last began a row.
+    row_bytes: usize,
+    break_added: bool,
+    ended: bool,
+}
+
+impl<'a> Text<'a> {
+    fn new(input: Box<dyn Read + 'a>) -> Self {
+        Self { input, previous: b'\n', row_bytes: 0, break_added: false, ended: false }
+    }
+
+    /// Rewrites `\r\n` and `\r` as `\n`, in place, and returns the new length.
+    fn unify_breaks(&mut self, bytes: &mut [u8]) -> usize {
+        let mut kept = 0;
+        for index in 0..bytes.len() {
+            let byte = bytes[index];
+            if (self.previous, byte) != (b'\r', b'\n') {
+                bytes[kept] = if byte == b'\r' { b'\n' } else { byte };
+                kept += 1;
+            }
+            self.previous = byte;
+        }
+        kept
+    }
+}
+
+impl Read for Text<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.row_bytes > MAX_ROW_BYTES {
+            return Err(io::Error::other(
+                "the row passes the limit of 1 MiB; is a quote left open?",
+            ));
+        }
+        while !buffer.is_empty() {
+            let count = match self.input.read(buffer) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                result => result?,
+            };
+            if count == 0 {
+                self.ended = matches!(self.previous, b'\n' | b'\r');
+                self.break_added |= !self.ended;
+                (buffer[0], self.previous) = (b'\n', b'\n');
+                return Ok(usize::from(!self.ended));
+            }
+            self.row_bytes += count;
+            match self.unify_breaks(&mut buffer[..count]) {
+                0 => {}
+                kept => return Ok(kept),
+            }
+        }
+        Ok(0)
+    }
+}

@@ -1,0 +1,105 @@
+//! Writes events as CSV, one at a time or a whole trace.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use super::COLUMNS;
+use crate::{Demand, Event, Trace};
+
+/// The columns before `label`, which every trace has.
+const PLAIN_COLUMNS: usize = 4;
+
+/// Writes a trace as its events happen, without keeping them.
+#[derive(Debug)]
+pub struct CsvWriter<W: Write> {
+    csv: csv::Writer<W>,
+    columns: usize,
+}
+
+impl<W: Write> CsvWriter<W> {
+    /// Starts a trace that has every optional column.
+    ///
+    /// # Errors
+    ///
+    /// If `output` fails.
+    pub fn new(output: W) -> io::Result<Self> {
+        Self::with_columns(output, COLUMNS.len())
+    }
+
+    fn with_columns(output: W, columns: usize) -> io::Result<Self> {
+        let mut csv = csv::Writer::from_writer(output);
+        csv.write_record(&COLUMNS[..columns])?;
+        Ok(Self { csv, columns })
+    }
+
+    /// Appends an event.
+    ///
+    /// # Errors
+    ///
+    /// If the output fails.
+    pub fn write(&mut self, event: Event<'_>) -> io::Result<()> {
+        let none = Demand::new(0);
+        let (op, id, size, stream, demand) = match event {
+            Event::Alloc { id, demand } => {
+                ("alloc", Some(id), Some(demand.size), Some(demand.stream), demand)
+            }
+            Event::Free { id } => ("free", Some(id), None, None, none),
+            Event::Use { id, stream } => ("use", Some(id), None, Some(stream), none),
+            Event::Step => ("step", None, None, None, none),
+            Event::Limit(bytes) => ("limit", None, bytes, None, none),
+            Event::Fail(demand) => ("fail", None, Some(demand.size), Some(demand.stream), demand),
+        };
+        if self.columns == PLAIN_COLUMNS {
+            self.csv.serialize((op, id, size, stream))?;
+        } else {
+            let long_lived = demand.long_lived.then_some(1);
+            self.csv.serialize((op, id, size, stream, demand.label, demand.align, long_lived))?;
+        }
+        Ok(())
+    }
+
+    /// Writes out what is buffered, and gives the output back.
+    ///
+    /// # Errors
+    ///
+    /// If the output fails.
+    pub fn finish(self) -> io::Result<W> {
+        self.csv.into_inner().map_err(csv::IntoInnerError::into_error)
+    }
+}
+
+impl Trace {
+    /// Writes the trace as CSV, with the optional columns only if it uses any.
+    ///
+    /// # Errors
+    ///
+    /// If `output` fails.
+    pub fn write_csv(&self, output: impl Write) -> io::Result<()> {
+        let plain =
+            self.styles.iter().all(|s| s.label.is_none() && s.align.is_none() && !s.long_lived);
+        let columns = if plain { PLAIN_COLUMNS } else { COLUMNS.len() };
+        let mut writer = CsvWriter::with_columns(output, columns)?;
+        self.events().try_for_each(|event| writer.write(event))?;
+        writer.finish().map(drop)
+    }
+
+    /// Writes the trace to a CSV file, gzipped if the name ends in `.gz`.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be written.
+    pub fn save(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        let file = File::create(&path)?;
+        if path.as_ref().extension().is_some_and(|end| end.eq_ignore_ascii_case("gz")) {
+            let mut packed = GzEncoder::new(file, Compression::default());
+            self.write_csv(&mut packed)?;
+            packed.try_finish()
+        } else {
+            self.write_csv(file)
+        }
+    }
+}
