@@ -1,0 +1,214 @@
+//! The first seam: what a device can do.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::ptr;
+use std::sync::Arc;
+
+use crate::{Error, Facts, Fence, Location, Region, Result, Stream};
+
+/// One device's raw memory, copies and fences.
+///
+/// A back end for plain host memory needs only [`facts`](Self::facts),
+/// [`acquire`](Self::acquire) and [`release`](Self::release): by default, bytes move through the
+/// region's host pointer, and no work is ever queued. Sizes and lengths are never zero.
+///
+/// # Safety
+/// - The facts are true and never change.
+/// - A region is valid until it is released, overlaps no other, and is as large and as aligned as
+///   was asked. With [`Facts::host_access`], each has a host pointer.
+/// - Transfers touch only the bytes that they name, and take effect in stream order.
+/// - A fence passes only when all work queued before it on its stream has finished.
+pub unsafe trait Backend: Any + Debug + Send + Sync {
+    /// The device's fixed facts.
+    fn facts(&self) -> &Facts;
+
+    /// The bytes that the device could still give, if it can tell.
+    fn free_bytes(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Takes a region of exactly `size` bytes, a multiple of the device's alignment. Its address
+    /// and host pointer, if it has them, are multiples of `align`, a power of two.
+    ///
+    /// Fails with [`Error::DeviceFull`] when the device has no room.
+    fn acquire(&self, size: u64, align: u64) -> Result<Region>;
+
+    /// Gives back a region, or an address range with the pages still committed in it.
+    ///
+    /// # Safety
+    /// The region came from this back end, and neither the host nor queued work will touch it.
+    unsafe fn release(&self, region: Region);
+
+    /// The device's virtual memory, if it has any.
+    fn paging(&self) -> Option<&dyn Paging> {
+        None
+    }
+
+    /// Copies bytes to the host, after the work queued on `stream`, and waits for them.
+    ///
+    /// # Safety
+    /// The bytes lie in backed memory of this back end, are initialised, and nothing writes them
+    /// except work already ordered before this call.
+    unsafe fn read(&self, from: Location<'_>, into: &mut [u8], stream: Stream) -> Result<()> {
+        let from = host_after(self, from, stream)?;
+        // SAFETY: the caller vouches for the source, which an exclusive slice cannot overlap.
+        unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    /// Copies bytes from the host, in order on `stream`. `bytes` is not touched after the return.
+    ///
+    /// # Safety
+    /// The target lies in backed memory of this back end, and nothing else touches it except work
+    /// ordered before or after this call.
+    unsafe fn write(&self, to: Location<'_>, bytes: &[u8], stream: Stream) -> Result<()> {
+        let to = host_after(self, to, stream)?;
+        // SAFETY: the caller has the target to itself, so `bytes` does not overlap it.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+        Ok(())
+    }
+
+    /// Copies `len` bytes within the device, in order on `stream`.
+    ///
+    /// # Safety
+    /// As for [`read`](Self::read) and [`write`](Self::write), and the two ranges are disjoint.
+    unsafe fn copy(
+        &self,
+        from: Location<'_>,
+        to: Location<'_>,
+        len: u64,
+        stream: Stream,
+    ) -> Result<()> {
+        let from = host_after(self, from, stream)?;
+        let to = to.host().ok_or_else(no_host_access)?;
+        // SAFETY: the caller vouches for both ranges; host memory's lengths fit `usize`.
+        unsafe { ptr::copy_nonoverlapping(from, to.as_ptr(), len as usize) };
+        Ok(())
+    }
+
+    /// Sets `len` bytes to `byte`, in order on `stream`.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write).
+    unsafe fn fill(&self, to: Location<'_>, len: u64, byte: u8, stream: Stream) -> Result<()> {
+        let to = host_after(self, to, stream)?;
+        // SAFETY: the caller vouches for the target; host memory's lengths fit `usize`.
+        unsafe { ptr::write_bytes(to, byte, len as usize) };
+        Ok(())
+    }
+
+    /// Opens another stream. A device with a single queue returns the default one.
+    fn create_stream(&self) -> Result<Stream> {
+        Ok(Stream::DEFAULT)
+    }
+
+    /// Says that no more work will be queued on `stream`. Its fences stay valid, and
+    /// [`record`](Self::record) goes on answering for it without touching the native stream.
+    fn close_stream(&self, _stream: Stream) {}
+
+    /// Whether `stream` is closed and known to have finished its work. Makes no driver call.
+    fn is_finished(&self, _stream: Stream) -> bool {
+        false
+    }
+
+    /// A fence after all work queued on `stream` so far, or `None` if that is known to be done.
+    fn record(&self, _stream: Stream) -> Result<Option<Fence>> {
+        Ok(None)
+    }
+
+    /// Whether `fence` has passed. Never blocks.
+    fn poll(&self, _fence: Fence) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Blocks until `fence` has passed.
+    ///
+    /// Fails with [`Error::Recording`] if its work is not submitted yet, so that it never could.
+    fn wait(&self, _fence: Fence) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes later work on `stream` start after `fence`. By default the host waits for it.
+    fn order(&self, _stream: Stream, fence: Fence) -> Result<()> {
+        self.wait(fence)
+    }
+
+    /// Blocks until all work queued on `stream` has finished.
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        self.record(stream)?.map_or(Ok(()), |fence| self.wait(fence))
+    }
+}
+
+/// Virtual memory: address ranges, and pages that are put behind them and taken away.
+///
+/// Offsets and lengths are multiples of the page size, and lengths are not zero. A call that
+/// fails changes nothing.
+///
+/// # Safety
+/// Committed pages are valid memory that nothing else maps, and stay so until they are moved or
+/// decommitted, or their range is released.
+pub unsafe trait Paging {
+    /// Bytes in a page: a power of two, and at least the device's alignment.
+    fn page_size(&self) -> u64;
+
+    /// Reserves `size` bytes of addresses, aligned to a page, with no memory behind them.
+    fn reserve(&self, size: u64) -> Result<Region>;
+
+    /// Puts memory behind `len` bytes, or fails with [`Error::DeviceFull`].
+    ///
+    /// # Safety
+    /// They lie in a range from [`reserve`](Self::reserve), and none of them is committed.
+    unsafe fn commit(&self, at: Location<'_>, len: u64) -> Result<()>;
+
+    /// Gives the memory behind `len` bytes back to the system.
+    ///
+    /// # Safety
+    /// They are all committed, and neither the host nor queued work will touch them.
+    unsafe fn decommit(&self, at: Location<'_>, len: u64) -> Result<()>;
+
+    /// Moves the memory behind `len` bytes to other addresses. Its contents become unspecified.
+    ///
+    /// # Safety
+    /// `from` is as for [`decommit`](Self::decommit), and `to` as for [`commit`](Self::commit).
+    unsafe fn move_pages(&self, from: Location<'_>, to: Location<'_>, len: u64) -> Result<()>;
+}
+
+/// Anything that holds a back end: an `Arc` of one, or the facade's `Device`.
+pub trait ToBackend {
+    /// Another handle to the same back end.
+    fn to_backend(&self) -> Arc<dyn Backend>;
+}
+
+impl<B: Backend> ToBackend for Arc<B> {
+    fn to_backend(&self) -> Arc<dyn Backend> {
+        self.clone()
+    }
+}
+
+impl ToBackend for Arc<dyn Backend> {
+    fn to_backend(&self) -> Arc<dyn Backend> {
+        self.clone()
+    }
+}
+
+impl<T: ToBackend + ?Sized> ToBackend for &T {
+    fn to_backend(&self) -> Arc<dyn Backend> {
+        (**self).to_backend()
+    }
+}
+
+/// The host pointer to `at`, once `stream` has finished with it.
+fn host_after<B: Backend + ?Sized>(
+    backend: &B,
+    at: Location<'_>,
+    stream: Stream,
+) -> Result<*mut u8> {
+    let pointer = at.host().ok_or_else(no_host_access)?;
+    backend.synchronize(stream)?;
+    Ok(pointer.as_ptr())
+}
+
+pub(crate) fn no_host_access() -> Error {
+    Error::Unsupported("the host cannot reach this memory directly; copy it instead".into())
+}

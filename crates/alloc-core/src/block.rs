@@ -1,0 +1,177 @@
+//! The proof that its holder owns some bytes.
+
+use std::fmt;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard};
+
+use once_cell::race::OnceBox;
+
+use crate::uses::Uses;
+use crate::{CaptureId, Location, Region, Stream, lock};
+
+/// Names one allocator, so that it can tell its own blocks from any other's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Owner(u64);
+
+impl Owner {
+    /// A name that nothing else in this process has.
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// Bytes of a region, owned until the block is given back to its allocator.
+///
+/// Dropping a block leaks its bytes. It cannot be copied, and freeing consumes it:
+///
+/// ```compile_fail,E0382
+/// # use millpond_alloc_core::{Allocator, Block};
+/// fn free_twice(allocator: &dyn Allocator, block: Block) {
+///     let _ = allocator.deallocate(block);
+///     let _ = allocator.deallocate(block);
+/// }
+/// ```
+#[must_use = "a dropped block leaks: give it back with `deallocate`"]
+pub struct Block {
+    region: Option<NonNull<Region>>,
+    /// With no region, the alignment, which stands in for an address.
+    offset: u64,
+    size: u64,
+    stream: Stream,
+    owner: Owner,
+    token: u64,
+    /// Kept here rather than in the allocator, so that marking a block takes no shared lock, and
+    /// freeing an unmarked one tests a single pointer.
+    uses: OnceBox<Mutex<Uses>>,
+}
+
+// SAFETY: the pointer stands for a `&Region`, which is `Send`, and outlives the block.
+unsafe impl Send for Block {}
+// SAFETY: as above; all mutation through `&self` is behind the mutex.
+unsafe impl Sync for Block {}
+
+impl Block {
+    /// Makes a block. `token` is for the allocator's own use.
+    ///
+    /// # Safety
+    /// `size` bytes at `at` are backed memory that no other block owns. They, and the [`Region`]
+    /// value itself, stay where they are until the block is freed, even if the allocator is
+    /// dropped first. `owner` is the caller's own.
+    #[inline]
+    pub unsafe fn new(
+        at: Location<'_>,
+        size: u64,
+        stream: Stream,
+        owner: Owner,
+        token: u64,
+    ) -> Self {
+        let region = Some(NonNull::from(at.region));
+        Self { region, offset: at.offset, size, stream, owner, token, uses: OnceBox::new() }
+    }
+
+    /// A block of no bytes, in no region and in nobody's books. Any allocator takes it back.
+    #[inline]
+    pub fn empty(align: u64, stream: Stream) -> Self {
+        let offset = align.max(1);
+        let uses = OnceBox::new();
+        Self { region: None, offset, size: 0, stream, owner: Owner(0), token: 0, uses }
+    }
+
+    /// Bytes requested.
+    #[inline]
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The stream that it was allocated on.
+    #[inline]
+    pub fn stream(&self) -> Stream {
+        self.stream
+    }
+
+    /// Its region and offset, unless it is [empty](Self::empty).
+    #[inline]
+    pub fn location(&self) -> Option<Location<'_>> {
+        // SAFETY: `new` requires the region to outlive the block.
+        self.region.map(|region| unsafe { region.as_ref() }.at(self.offset))
+    }
+
+    /// Its address, on a device that has addresses. An empty block's is aligned and not zero.
+    #[inline]
+    pub fn address(&self) -> Option<u64> {
+        self.location().map_or(Some(self.offset), Location::address)
+    }
+
+    /// Its host pointer, where the host can reach it. An empty block's is aligned and dangling.
+    #[inline]
+    pub fn host(&self) -> Option<NonNull<u8>> {
+        match self.location() {
+            Some(at) => at.host(),
+            None => NonNull::new(ptr::without_provenance_mut(self.offset as usize)),
+        }
+    }
+}
+
+/// For those who write allocators.
+impl Block {
+    /// The token given to [`Block::new`], if `owner` made this block.
+    #[inline]
+    pub fn token(&self, owner: Owner) -> Option<u64> {
+        (self.owner == owner).then_some(self.token)
+    }
+
+    /// Changes which bytes of its region the block covers.
+    ///
+    /// # Safety
+    /// As for [`Block::new`], and the block is not [empty](Self::empty). It must cover what its
+    /// allocator expects again before it is passed to that allocator to be grown or freed.
+    pub unsafe fn reframe(&mut self, offset: u64, size: u64) {
+        self.offset = offset;
+        self.size = size;
+    }
+
+    /// Notes that work on `stream` may touch the block.
+    #[inline]
+    pub fn note_stream(&self, stream: Stream, backend: &dyn crate::Backend) {
+        if stream != self.stream {
+            self.uses().add_stream(stream, backend);
+        }
+    }
+
+    /// Notes that `capture` holds the block.
+    pub fn note_capture(&self, capture: CaptureId) {
+        self.uses().add_capture(capture);
+    }
+
+    /// Whether no other stream and no capture was ever noted.
+    #[inline]
+    pub fn is_unmarked(&self) -> bool {
+        self.uses.get().is_none()
+    }
+
+    /// The streams noted, not counting its own.
+    pub fn other_streams(&self) -> Vec<Stream> {
+        self.uses.get().map_or_else(Vec::new, |uses| lock(uses).streams.clone())
+    }
+
+    /// The captures noted.
+    pub fn captures(&self) -> Vec<CaptureId> {
+        self.uses.get().map_or_else(Vec::new, |uses| lock(uses).captures.clone())
+    }
+
+    pub(crate) fn uses(&self) -> MutexGuard<'_, Uses> {
+        lock(self.uses.get_or_init(|| Box::new(Mutex::new(Uses::new(self.stream)))))
+    }
+}
+
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Block")
+            .field("at", &self.location().map(|at| (at.region.id(), at.offset)))
+            .field("size", &self.size)
+            .field("stream", &self.stream)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,315 @@
+//! No pooling: one region for each block.
+
+use std::sync::{Arc, Mutex};
+
+use crate::{
+    Allocator, Backend, Block, Books, CaptureId, Error, Fence, ForeignBlock, OutOfMemory, Owner,
+    Region, Request, Result, Stats, Stream, ToBackend, lock,
+};
+
+/// Asks the device for every block, and gives each back as soon as its streams are done with it.
+///
+/// It is the baseline that pools are measured against, and suits a few very large blocks. It
+/// caches nothing, so inside a capture it holds each freed block instead of reusing it.
+#[derive(Debug)]
+pub struct Direct {
+    backend: Arc<dyn Backend>,
+    owner: Owner,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    books: Books,
+    limit: Option<u64>,
+    /// Bytes that threads are asking the device for, which count against the limit already.
+    promised: u64,
+    frozen: bool,
+    captures: Vec<CaptureId>,
+    recording: Vec<(CaptureId, Stream)>,
+    held: Vec<Freed>,
+    pending: Vec<Freed>,
+}
+
+/// A freed block's region, and what it still waits for.
+#[derive(Debug)]
+struct Freed {
+    region: Region,
+    captures: Vec<CaptureId>,
+    unfenced: Vec<Stream>,
+    fences: Vec<Fence>,
+}
+
+impl State {
+    fn may_release(&self) -> bool {
+        !self.frozen && self.recording.is_empty()
+    }
+
+    /// Files a freed region under held or pending.
+    fn park(&mut self, mut freed: Freed) {
+        freed.captures.retain(|capture| self.captures.contains(capture));
+        if freed.captures.is_empty() && self.may_release() {
+            self.books.pending += freed.region.size();
+            self.pending.push(freed);
+        } else {
+            self.books.held += freed.region.size();
+            self.held.push(freed);
+        }
+    }
+
+    fn note_captures(&self, block: &Block, stream: Stream) {
+        for &(capture, _) in self.recording.iter().filter(|(_, on)| *on == stream) {
+            block.note_capture(capture);
+        }
+    }
+}
+
+impl Direct {
+    /// An allocator over `backend`, with no limit.
+    pub fn new(backend: impl ToBackend) -> Arc<Self> {
+        let backend = backend.to_backend();
+        Arc::new(Self { backend, owner: Owner::unique(), state: Mutex::default() })
+    }
+
+    fn serve(&self, request: &Request) -> Result<Block> {
+        let facts = self.backend.facts();
+        let align = request.checked_align(facts.alignment)?;
+        let size = facts.padded(request.size)?;
+        if self.is_frozen() {
+            return Err(Error::Frozen);
+        }
+        if size == 0 {
+            return Ok(Block::empty(align, request.stream));
+        }
+        self.collect(0)?;
+        let region = loop {
+            match self.acquire(size, align) {
+                Err(Error::DeviceFull(_)) if self.collect(size)? > 0 => {}
+                Err(Error::DeviceFull(_)) => {
+                    return Err(OutOfMemory::new(&facts.name, request.size, self.stats()).into());
+                }
+                result => break result?,
+            }
+        };
+        let region = Box::into_raw(Box::new(region));
+        let token = region.expose_provenance() as u64;
+        // SAFETY: the region is new, and its box is freed only when this block comes back.
+        let block =
+            unsafe { Block::new((*region).at(0), request.size, request.stream, self.owner, token) };
+        let mut state = lock(&self.state);
+        state.books.allocated(request.size, size);
+        state.books.misses += 1;
+        state.note_captures(&block, request.stream);
+        Ok(block)
+    }
+
+    fn acquire(&self, size: u64, align: u64) -> Result<Region> {
+        let mut state = lock(&self.state);
+        let wanted = (state.books.reserved() + state.promised).checked_add(size);
+        if wanted.is_none_or(|wanted| wanted > state.limit.unwrap_or(u64::MAX)) {
+            return Err(Error::DeviceFull(size));
+        }
+        state.promised += size;
+        drop(state);
+        let region = self.backend.acquire(size, align);
+        let mut state = lock(&self.state);
+        state.promised -= size;
+        state.books.device_calls += 1;
+        if let Ok(region) = &region {
+            state.books.acquired(region.size());
+        }
+        region
+    }
+
+    /// Releases the pending regions that the device has finished with, waiting for fences until
+    /// `wanted` bytes have gone. Returns the bytes released.
+    fn collect(&self, wanted: u64) -> Result<u64> {
+        let mut state = lock(&self.state);
+        if !state.may_release() {
+            return Ok(0);
+        }
+        let pending = std::mem::take(&mut state.pending);
+        drop(state);
+        let (mut released, mut failure, mut kept) = (0, None, Vec::new());
+        for mut freed in pending {
+            match self.is_done(&mut freed, released < wanted) {
+                Ok(true) => {
+                    let size = freed.region.size();
+                    // SAFETY: its block was freed, no capture holds it, and its fences passed.
+                    unsafe { self.backend.release(freed.region) };
+                    released += size;
+                    let books = &mut lock(&self.state).books;
+                    books.pending -= size;
+                    books.released(size);
+                    books.device_calls += 1;
+                    continue;
+                }
+                Ok(false) | Err(Error::Recording(_)) => {}
+                Err(error) => failure = Some(error),
+            }
+            kept.push(freed);
+        }
+        lock(&self.state).pending.append(&mut kept);
+        failure.map_or(Ok(released), Err)
+    }
+
+    fn is_done(&self, freed: &mut Freed, wait: bool) -> Result<bool> {
+        while let Some(&stream) = freed.unfenced.last() {
+            freed.fences.extend(self.backend.record(stream)?);
+            freed.unfenced.pop();
+        }
+        while let Some(&fence) = freed.fences.last() {
+            if !self.backend.poll(fence)? {
+                if !wait {
+                    return Ok(false);
+                }
+                self.backend.wait(fence)?;
+            }
+            freed.fences.pop();
+        }
+        Ok(true)
+    }
+
+    /// Makes a change that may free what is held, and releases what it can.
+    fn unhold(&self, change: impl FnOnce(&mut State)) {
+        let mut state = lock(&self.state);
+        change(&mut state);
+        state.books.held = 0;
+        for freed in std::mem::take(&mut state.held) {
+            state.park(freed);
+        }
+        drop(state);
+        // A region that could not be fenced stays pending, and the next call reports why.
+        let _ = self.collect(0);
+    }
+}
+
+// SAFETY: each block has a region to itself, which is released only after the block is freed, its
+// captures are gone and a fence has passed on each of its streams.
+unsafe impl Allocator for Direct {
+    fn backend(&self) -> &Arc<dyn Backend> {
+        &self.backend
+    }
+
+    fn allocate(&self, request: &Request) -> Result<Block> {
+        self.serve(request).inspect_err(|_| lock(&self.state).books.failures += 1)
+    }
+
+    fn deallocate(&self, block: Block) -> Result<(), ForeignBlock> {
+        if block.location().is_none() {
+            return Ok(());
+        }
+        let Some(token) = block.token(self.owner) else { return Err(ForeignBlock::new(block)) };
+        let mut unfenced = block.other_streams();
+        unfenced.push(block.stream());
+        // SAFETY: our token is the box made in `serve`, and its one block is consumed here.
+        let region: Region =
+            *unsafe { Box::from_raw(std::ptr::with_exposed_provenance_mut(token as usize)) };
+        let mut state = lock(&self.state);
+        state.books.freed(block.size(), region.size());
+        state.park(Freed { region, captures: block.captures(), unfenced, fences: Vec::new() });
+        drop(state);
+        // As in `unhold`.
+        let _ = self.collect(0);
+        Ok(())
+    }
+
+    fn stats(&self) -> Stats {
+        let state = lock(&self.state);
+        Stats { limit: state.limit, ..state.books.stats() }
+    }
+
+    fn mark_used(&self, block: &Block, stream: Stream) -> Result<()> {
+        if block.location().is_some() {
+            block.token(self.owner).ok_or(Error::ForeignBlock)?;
+            block.note_stream(stream, &*self.backend);
+            lock(&self.state).note_captures(block, stream);
+        }
+        Ok(())
+    }
+
+    fn trim(&self) -> Result<u64> {
+        self.collect(u64::MAX)
+    }
+
+    fn set_limit(&self, limit: Option<u64>) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.limit = limit;
+        let excess = state.books.reserved().saturating_sub(limit.unwrap_or(u64::MAX));
+        drop(state);
+        self.collect(excess).map(drop)
+    }
+
+    fn reset(&self) -> Result<()> {
+        let state = lock(&self.state);
+        let captured = state.held.iter().filter(|freed| !freed.captures.is_empty()).count();
+        let active = state.books.active() + captured as u64;
+        drop(state);
+        if active > 0 {
+            return Err(Error::Busy { active });
+        }
+        self.trim()?;
+        lock(&self.state).books.reset_counters();
+        Ok(())
+    }
+
+    fn reset_peaks(&self) {
+        lock(&self.state).books.reset_peaks();
+    }
+
+    fn freeze(&self) -> Result<()> {
+        lock(&self.state).frozen = true;
+        Ok(())
+    }
+
+    fn unfreeze(&self) {
+        self.unhold(|state| state.frozen = false);
+    }
+
+    fn is_frozen(&self) -> bool {
+        lock(&self.state).frozen
+    }
+
+    fn begin_capture(&self, stream: Stream) -> Result<CaptureId> {
+        self.trim()?;
+        let mut state = lock(&self.state);
+        if state.recording.iter().any(|&(_, on)| on == stream) {
+            return Err(Error::Recording(stream));
+        }
+        let capture = CaptureId::unique();
+        state.captures.push(capture);
+        state.recording.push((capture, stream));
+        Ok(capture)
+    }
+
+    unsafe fn end_capture(&self, capture: CaptureId) {
+        self.unhold(|state| state.recording.retain(|&(id, _)| id != capture));
+    }
+
+    unsafe fn release_capture(&self, capture: CaptureId, streams: &[Stream]) {
+        self.unhold(|state| {
+            state.captures.retain(|&id| id != capture);
+            for freed in state.held.iter_mut().filter(|freed| freed.captures.contains(&capture)) {
+                freed.unfenced.extend(streams);
+            }
+        });
+    }
+}
+
+impl Drop for Direct {
+    fn drop(&mut self) {
+        self.unfreeze();
+        let lost = matches!(self.trim(), Err(Error::DeviceLost(_)));
+        let mut state = lock(&self.state);
+        let State { held, pending, .. } = &mut *state;
+        for freed in held.drain(..).chain(pending.drain(..)) {
+            if lost {
+                // SAFETY: its block was freed, and a lost device runs no more work.
+                unsafe { self.backend.release(freed.region) };
+            } else {
+                // Work may still touch it, so not even its native handle may be dropped.
+                std::mem::forget(freed.region);
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Everything that can go wrong, as values.
+
+use std::fmt;
+
+use crate::{Block, Bytes, Label, Stats, Stream};
+
+/// The result of a call that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. It leaked nothing, and the allocator still works.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An allocator tried everything that it could, and found no room.
+    #[error("{0}")]
+    OutOfMemory(Box<OutOfMemory>),
+    /// A back end had no room. Allocators answer this by making some.
+    #[error("the device has no room for {}", Bytes(*.0))]
+    DeviceFull(u64),
+    /// No region of the device could hold the request, however much memory were free.
+    #[error(
+        "too large for {device}: asked for {} ({size} bytes), and its largest block is {} \
+         ({largest} bytes)", Bytes(*.size), Bytes(*.largest)
+    )]
+    TooLarge {
+        /// The device's name.
+        device: Box<str>,
+        /// Bytes asked for.
+        size: u64,
+        /// The largest block that it can hold.
+        largest: u64,
+    },
+    /// The device is gone, with all its memory.
+    #[error("device lost: {0}")]
+    DeviceLost(String),
+    /// The driver refused a call.
+    #[error("device error: {0}")]
+    Device(String),
+    /// The device, or its driver, is not on this machine or in this build.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The allocator is frozen.
+    #[error("the allocator is frozen; unfreeze it to allocate")]
+    Frozen,
+    /// Blocks are still live.
+    #[error("{active} blocks are still in use; free them, and drop any capture, first")]
+    Busy {
+        /// How many, counting those that a capture holds.
+        active: u64,
+    },
+    /// A stream's work is still being recorded, so waiting for it could never end.
+    #[error("{0} is still being recorded and cannot be waited for; submit or end it first")]
+    Recording(Stream),
+    /// The block came from another allocator.
+    #[error("the block belongs to another allocator")]
+    ForeignBlock,
+    /// A range does not lie inside what it indexes.
+    #[error("out of bounds: {len} from {start}, in a length of {bound}")]
+    OutOfBounds {
+        /// Where the range starts.
+        start: u64,
+        /// How long it is.
+        len: u64,
+        /// The length that it had to fit in.
+        bound: u64,
+    },
+    /// An argument or a setting makes no sense.
+    #[error("{0}")]
+    Invalid(String),
+    /// The device or allocator lacks this ability.
+    #[error("{0}")]
+    Unsupported(String),
+    /// A check found memory or books damaged.
+    #[error("corruption found: {0}")]
+    Corrupt(String),
+}
+
+/// What stood in the way of a request.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The device's name.
+    pub device: String,
+    /// Bytes asked for.
+    pub size: u64,
+    /// The books at that moment, with the limit.
+    pub stats: Stats,
+    /// The largest range that was free.
+    pub largest_free: u64,
+    /// The label with the most live bytes, and those bytes.
+    pub largest_label: Option<(Label, u64)>,
+}
+
+impl OutOfMemory {
+    /// A report with no free range and no label.
+    pub fn new(device: impl Into<String>, size: u64, stats: Stats) -> Self {
+        Self { device: device.into(), size, stats, largest_free: 0, largest_label: None }
+    }
+}
+
+impl From<OutOfMemory> for Error {
+    fn from(report: OutOfMemory) -> Self {
+        Self::OutOfMemory(Box::new(report))
+    }
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let stats = &self.stats;
+        write!(f, "out of memory on {}: asked for {}", self.device, Bytes(self.size))?;
+        match stats.limit {
+            Some(limit) => write!(f, " under a limit of {}", Bytes(limit))?,
+            None => write!(f, " with {} reserved and no more to be had", Bytes(stats.reserved))?,
+        }
+        write!(f, "\n  {}; largest free range {}", stats.breakdown(), Bytes(self.largest_free))?;
+        match &self.largest_label {
+            Some((label, bytes)) => write!(f, "; largest: {label:?} {}", Bytes(*bytes)),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A block that was given to the wrong allocator, handed back so that it is not lost.
+#[derive(Debug, thiserror::Error)]
+#[error("the block belongs to another allocator")]
+pub struct ForeignBlock(Box<Block>);
+
+impl ForeignBlock {
+    /// Refuses `block`.
+    #[cold]
+    pub fn new(block: Block) -> Self {
+        Self(Box::new(block))
+    }
+
+    /// The block, still live in its own allocator.
+    pub fn into_block(self) -> Block {
+        *self.0
+    }
+}
+
+impl From<ForeignBlock> for Error {
+    fn from(_: ForeignBlock) -> Self {
+        Self::ForeignBlock
+    }
+}

@@ -1,0 +1,60 @@
+//! The two seams of millpond, and the small things that cross them.
+//!
+//! - A [`Backend`] is what a device can do: [`Region`]s, copies, fences and, optionally,
+//!   [`Paging`]. It knows no pool.
+//! - An [`Allocator`] decides who gets which bytes. It hands out [`Block`]s and keeps
+//!   [`Stats`]. It knows no device.
+//! - A [`Span`] or [`SpanMut`] borrows bytes of a block, and is the safe way to touch them.
+//!
+//! Both traits are `unsafe` to implement, because safe code trusts them. Errors are values:
+//! nothing that a caller or a device does makes this crate panic.
+//!
+//! ```
+//! use millpond_alloc_core::{Allocator, Direct, NullDevice, Request};
+//!
+//! let allocator = Direct::new(NullDevice::builder().build()?);
+//! let block = allocator.allocate(&Request::new(1000))?;
+//! assert_eq!(allocator.stats().live, 1000);
+//! allocator.deallocate(block)?;
+//! # Ok::<(), millpond_alloc_core::Error>(())
+//! ```
+
+mod allocator;
+mod backend;
+mod block;
+mod books;
+mod bytes;
+mod capture;
+mod direct;
+mod error;
+mod facts;
+pub mod null;
+mod region;
+mod request;
+mod span;
+mod stats;
+mod stream;
+mod uses;
+
+pub use allocator::{Allocator, ToAllocator};
+pub use backend::{Backend, Paging, ToBackend};
+pub use block::{Block, Owner};
+pub use books::Books;
+pub use bytes::Bytes;
+pub use capture::{Capture, CaptureId};
+pub use direct::Direct;
+pub use error::{Error, ForeignBlock, OutOfMemory, Result};
+pub use facts::{Facts, MemoryKind, Reuse};
+pub use null::NullDevice;
+pub use region::{Location, Region};
+pub use request::{Label, Request};
+pub use span::{Span, SpanMut};
+pub use stats::Stats;
+pub use stream::{Fence, Stream};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks without poisoning: no user code runs under our locks, so none is left half-done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,279 @@
+//! Devices that hold no memory and keep their own books.
+//!
+//! They answer "will it fit?" for a GPU that you don't have, and let tests set limits, inject
+//! faults and drive fences by hand. They check the rules of paging as a real driver would.
+//!
+//! ```
+//! use millpond_alloc_core::{Allocator, Direct, Error, NullDevice, Request};
+//!
+//! let device = NullDevice::builder().capacity(1 << 30).build()?;
+//! let refused = Direct::new(&device).allocate(&Request::new(2 << 30));
+//! assert!(matches!(refused, Err(Error::OutOfMemory(_))));
+//! assert_eq!(device.counts().reserved, 0);
+//! # Ok::<(), Error>(())
+//! ```
+
+mod builder;
+mod paging;
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard};
+
+use builder::Hook;
+pub use builder::NullBuilder;
+use paging::Committed;
+
+use crate::{Backend, Error, Facts, Fence, Location, Paging, Region, Result, Stream, lock};
+
+/// A device with addresses, pages and streams, but no memory. Reads give zeros.
+#[derive(Debug)]
+pub struct NullDevice {
+    facts: Facts,
+    page_size: Option<u64>,
+    manual_fences: bool,
+    hook: Option<Hook>,
+    state: Mutex<State>,
+}
+
+/// A call that can fail, as the hook of [`NullBuilder::on_call`] sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Call {
+    /// Taking a region of this size.
+    Acquire(u64),
+    /// Reserving this many addresses.
+    Reserve(u64),
+    /// Committing this many bytes.
+    Commit(u64),
+    /// Decommitting this many bytes.
+    Decommit(u64),
+    /// Moving this many bytes of pages.
+    Move(u64),
+    /// Reading, writing, copying or filling this many bytes.
+    Transfer(u64),
+    /// Recording a fence.
+    Record(Stream),
+    /// Asking whether a fence has passed.
+    Poll(Fence),
+    /// Waiting for a fence.
+    Wait(Fence),
+}
+
+/// The device's own books.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Bytes handed out.
+    pub reserved: u64,
+    /// The most that `reserved` has been.
+    pub peak_reserved: u64,
+    /// Regions and address ranges handed out.
+    pub regions: u64,
+    /// Calls of every kind, failed ones included.
+    pub calls: u64,
+    /// Calls that gave memory back or moved it.
+    pub releases: u64,
+    /// Waits for a fence.
+    pub waits: u64,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    counts: Counts,
+    lost: bool,
+    next_address: u64,
+    next_stream: u64,
+    regions: HashMap<u64, Committed>,
+    streams: HashMap<Stream, Timeline>,
+}
+
+#[derive(Debug, Default)]
+struct Timeline {
+    recorded: u64,
+    passed: u64,
+    closed: bool,
+}
+
+impl NullDevice {
+    /// Starts from `null`: 256 B alignment, 2 MiB pages, and fences that pass at once.
+    pub fn builder() -> NullBuilder {
+        NullBuilder::new()
+    }
+
+    /// The device's own books.
+    pub fn counts(&self) -> Counts {
+        lock(&self.state).counts
+    }
+
+    /// Whether memory stands behind all `len` bytes at `offset` of the region with this id.
+    pub fn is_backed(&self, region: u64, offset: u64, len: u64) -> bool {
+        lock(&self.state).regions.get(&region).is_some_and(|pages| pages.covers(offset, len))
+    }
+
+    /// Finishes the work queued on `stream` so far.
+    pub fn finish(&self, stream: Stream) {
+        if let Some(timeline) = lock(&self.state).streams.get_mut(&stream) {
+            timeline.passed = timeline.recorded;
+        }
+    }
+
+    /// Finishes the work queued on every stream so far.
+    pub fn finish_all(&self) {
+        for timeline in lock(&self.state).streams.values_mut() {
+            timeline.passed = timeline.recorded;
+        }
+    }
+
+    /// Loses the device: every later call that can fail does, with [`Error::DeviceLost`].
+    pub fn lose(&self) {
+        lock(&self.state).lost = true;
+    }
+
+    /// Counts a call and gives the hook its say, outside the lock.
+    fn enter(&self, call: Call) -> Result<MutexGuard<'_, State>> {
+        let verdict = self.hook.as_ref().map_or(Ok(()), |hook| (hook.0)(call));
+        let mut state = lock(&self.state);
+        state.counts.calls += 1;
+        if state.lost {
+            return Err(Error::DeviceLost(format!("{} was told to fail", self.facts.name)));
+        }
+        verdict.map(|()| state)
+    }
+
+    fn take_bytes(&self, state: &mut State, bytes: u64) -> Result<()> {
+        let counts = &mut state.counts;
+        if bytes > self.facts.total - counts.reserved {
+            return Err(Error::DeviceFull(bytes));
+        }
+        counts.reserved += bytes;
+        counts.peak_reserved = counts.peak_reserved.max(counts.reserved);
+        Ok(())
+    }
+
+    fn new_region(&self, state: &mut State, size: u64, align: u64, backed: u64) -> Result<Region> {
+        if size > self.facts.max_region {
+            return Err(self.facts.too_large(size));
+        }
+        if state.counts.regions >= self.facts.max_regions {
+            return Err(Error::DeviceFull(size));
+        }
+        self.take_bytes(state, backed)?;
+        // Addresses are only for show, so starting over when they run out is harmless.
+        let after = state.next_address.max(1 << 40).checked_next_multiple_of(align);
+        let address = after.filter(|start| start.checked_add(size).is_some()).unwrap_or(align);
+        state.next_address = address.saturating_add(size);
+        let region = Region::new(size, ()).with_address(address);
+        let mut committed = Committed::default();
+        committed.insert(0, backed);
+        state.regions.insert(region.id(), committed);
+        state.counts.regions += 1;
+        Ok(region)
+    }
+
+    fn transfer(&self, at: Location<'_>, len: u64) -> Result<()> {
+        self.enter(Call::Transfer(len))?.backed(at, len).map(drop)
+    }
+}
+
+impl State {
+    fn backed(&mut self, at: Location<'_>, len: u64) -> Result<&mut Committed> {
+        let pages = self.regions.get_mut(&at.region.id());
+        pages
+            .filter(|pages| pages.covers(at.offset, len))
+            .ok_or_else(|| Error::Device(format!("no memory is behind {len} bytes at {at:?}")))
+    }
+}
+
+// SAFETY: no byte is ever touched, `host_access` is false, and with manual fences a fence passes
+// only when its stream is finished or waited for.
+unsafe impl Backend for NullDevice {
+    fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    fn free_bytes(&self) -> Result<Option<u64>> {
+        Ok(Some(self.facts.total - self.counts().reserved))
+    }
+
+    fn acquire(&self, size: u64, align: u64) -> Result<Region> {
+        let mut state = self.enter(Call::Acquire(size))?;
+        self.new_region(&mut state, size, align.max(self.facts.alignment), size)
+    }
+
+    unsafe fn release(&self, region: Region) {
+        let mut state = lock(&self.state);
+        state.counts.calls += 1;
+        if let Some(pages) = state.regions.remove(&region.id()) {
+            state.counts.reserved -= pages.bytes();
+            state.counts.regions -= 1;
+            state.counts.releases += 1;
+        }
+    }
+
+    fn paging(&self) -> Option<&dyn Paging> {
+        self.page_size.map(|_| self as &dyn Paging)
+    }
+
+    unsafe fn read(&self, from: Location<'_>, into: &mut [u8], stream: Stream) -> Result<()> {
+        self.transfer(from, into.len() as u64)?;
+        into.fill(0);
+        self.synchronize(stream)
+    }
+
+    unsafe fn write(&self, to: Location<'_>, bytes: &[u8], _: Stream) -> Result<()> {
+        self.transfer(to, bytes.len() as u64)
+    }
+
+    unsafe fn copy(&self, from: Location<'_>, to: Location<'_>, len: u64, _: Stream) -> Result<()> {
+        self.transfer(from, len)?;
+        lock(&self.state).backed(to, len).map(drop)
+    }
+
+    unsafe fn fill(&self, to: Location<'_>, len: u64, _: u8, _: Stream) -> Result<()> {
+        self.transfer(to, len)
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        let mut state = lock(&self.state);
+        state.next_stream += 1;
+        Ok(Stream::new(state.next_stream))
+    }
+
+    fn close_stream(&self, stream: Stream) {
+        let mut state = lock(&self.state);
+        let timeline = state.streams.entry(stream).or_default();
+        if stream != Stream::DEFAULT && !std::mem::replace(&mut timeline.closed, true) {
+            timeline.recorded += u64::from(self.manual_fences);
+        }
+    }
+
+    fn is_finished(&self, stream: Stream) -> bool {
+        lock(&self.state).streams.get(&stream).is_some_and(|t| t.closed && t.passed == t.recorded)
+    }
+
+    fn record(&self, stream: Stream) -> Result<Option<Fence>> {
+        if let Some(last) = lock(&self.state).streams.get(&stream).filter(|t| t.closed) {
+            return Ok((last.passed < last.recorded).then_some(Fence::new(stream, last.recorded)));
+        }
+        let mut state = self.enter(Call::Record(stream))?;
+        Ok(self.manual_fences.then(|| {
+            let timeline = state.streams.entry(stream).or_default();
+            timeline.recorded += 1;
+            Fence::new(stream, timeline.recorded)
+        }))
+    }
+
+    fn poll(&self, fence: Fence) -> Result<bool> {
+        let state = self.enter(Call::Poll(fence))?;
+        Ok(state.streams.get(&fence.stream()).is_none_or(|t| t.passed >= fence.value()))
+    }
+
+    fn wait(&self, fence: Fence) -> Result<()> {
+        let mut state = self.enter(Call::Wait(fence))?;
+        state.counts.waits += 1;
+        if let Some(timeline) = state.streams.get_mut(&fence.stream()) {
+            timeline.passed = timeline.passed.max(fence.value().min(timeline.recorded));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,39 @@
+//! Who besides its own stream has a claim on a block.
+
+use crate::{Backend, CaptureId, Stream};
+
+#[derive(Debug)]
+pub(crate) struct Uses {
+    /// Streams other than the block's own whose work may touch it.
+    pub(crate) streams: Vec<Stream>,
+    pub(crate) captures: Vec<CaptureId>,
+    /// The stream of the last write.
+    pub(crate) writer: Stream,
+    /// Other streams that are already ordered after that write.
+    pub(crate) readers: Vec<Stream>,
+}
+
+impl Uses {
+    pub(crate) fn new(own: Stream) -> Self {
+        Self { streams: Vec::new(), captures: Vec::new(), writer: own, readers: Vec::new() }
+    }
+
+    pub(crate) fn add_stream(&mut self, stream: Stream, backend: &dyn Backend) {
+        if self.streams.contains(&stream) {
+            return;
+        }
+        // A weight may meet a new short-lived stream at every step. Sweeping only when the list
+        // is about to grow keeps it short at a constant cost per call.
+        if self.streams.len() == self.streams.capacity() {
+            self.streams.retain(|&old| !backend.is_finished(old));
+            self.readers.retain(|&old| !backend.is_finished(old));
+        }
+        self.streams.push(stream);
+    }
+
+    pub(crate) fn add_capture(&mut self, capture: CaptureId) {
+        if !self.captures.contains(&capture) {
+            self.captures.push(capture);
+        }
+    }
+}
