@@ -1,0 +1,116 @@
+//! Proof that each block is what was asked for, and stays its owner's until it is freed.
+
+use std::collections::BTreeMap;
+
+use millpond_alloc_core::{
+    Allocator, Backend, Block, Error, Location, NullDevice, Request, Result,
+};
+
+const TAG_BYTES: u64 = 8;
+
+pub(super) struct Checker<'a> {
+    backend: &'a dyn Backend,
+    null: Option<&'a NullDevice>,
+    /// The id of the block in each slot.
+    ids: Vec<u64>,
+    /// On a null device: each live block's end and id, by region and offset.
+    extents: BTreeMap<(u64, u64), (u64, u64)>,
+}
+
+impl<'a> Checker<'a> {
+    pub(super) fn new(allocator: &'a dyn Allocator, null: Option<&'a NullDevice>) -> Self {
+        Self { backend: &**allocator.backend(), null, ids: Vec::new(), extents: BTreeMap::new() }
+    }
+
+    pub(super) fn admit(
+        &mut self,
+        slot: usize,
+        id: u64,
+        request: &Request,
+        block: &Block,
+    ) -> Result<()> {
+        self.ids.resize(self.ids.len().max(slot + 1), 0);
+        self.ids[slot] = id;
+        let size = block.size();
+        if size != request.size {
+            return Err(damage(id, &format!("has {size} bytes, not {}", request.size)));
+        }
+        let Some(at) = block.location() else { return Ok(()) };
+        if at.offset.checked_add(size).is_none_or(|end| end > at.region.size()) {
+            return Err(damage(id, "runs past the end of its region"));
+        }
+        if !at.address().unwrap_or(at.offset).is_multiple_of(request.align)
+            || !at.offset.is_multiple_of(self.backend.facts().alignment)
+        {
+            return Err(damage(id, "is not aligned"));
+        }
+        if let Some(null) = self.null {
+            check_backed(null, id, at, size)?;
+            return self.claim(id, at, size);
+        }
+        for (to, len) in ends(at, size) {
+            // SAFETY: the bytes lie in a live block that only the replay holds.
+            unsafe { self.backend.write(to, &tag(id, to)[..len], block.stream()) }?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn dismiss(&mut self, slot: usize, block: &Block) -> Result<()> {
+        let Some(at) = block.location() else { return Ok(()) };
+        let id = self.ids[slot];
+        if let Some(null) = self.null {
+            self.extents.remove(&(at.region.id(), at.offset));
+            return check_backed(null, id, at, block.size());
+        }
+        for (from, len) in ends(at, block.size()) {
+            let found = &mut [0; TAG_BYTES as usize][..len];
+            // SAFETY: `admit` wrote these bytes on this stream, and the block is still live.
+            unsafe { self.backend.read(from, found, block.stream()) }?;
+            if *found != tag(id, from)[..len] {
+                let byte = from.offset - at.offset;
+                return Err(damage(
+                    id,
+                    &format!("was overwritten at byte {byte} while it was live"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn claim(&mut self, id: u64, at: Location<'_>, size: u64) -> Result<()> {
+        let (region, end) = (at.region.id(), at.offset + size);
+        // Live extents are disjoint, so only the last that starts before our end can reach us.
+        if let Some((_, &(other_end, other))) =
+            self.extents.range((region, 0)..(region, end)).next_back()
+            && other_end > at.offset
+        {
+            return Err(damage(id, &format!("overlaps live block {other}")));
+        }
+        self.extents.insert((region, at.offset), (end, id));
+        Ok(())
+    }
+}
+
+fn check_backed(null: &NullDevice, id: u64, at: Location<'_>, size: u64) -> Result<()> {
+    let backed = null.is_backed(at.region.id(), at.offset, size);
+    if backed { Ok(()) } else { Err(damage(id, "has bytes with no memory behind them")) }
+}
+
+/// Where a block's tags go, and how long they are: in a tiny block they shrink, so as not to meet.
+fn ends(at: Location<'_>, size: u64) -> impl Iterator<Item = (Location<'_>, usize)> {
+    let head = size.min(TAG_BYTES);
+    let tail = (size - head).min(TAG_BYTES);
+    [(at, head as usize), (at.region.at(at.offset + size - tail), tail as usize)]
+        .into_iter()
+        .filter(|&(_, len)| len > 0)
+}
+
+/// Differs from block to block and from place to place, and is unlike fresh zeroes.
+fn tag(id: u64, at: Location<'_>) -> [u8; TAG_BYTES as usize] {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    (!id ^ at.offset.rotate_left(32)).wrapping_mul(GOLDEN_RATIO).to_be_bytes()
+}
+
+fn damage(id: u64, what: &str) -> Error {
+    Error::Corrupt(format!("block {id} {what}"))
+}

@@ -1,0 +1,190 @@
+//! Runs a trace through an allocator, and measures memory and time.
+
+mod check;
+mod player;
+mod report;
+mod watch;
+
+use std::any::Any;
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use millpond_alloc_core::{Allocator, Error};
+
+use crate::trace::Op;
+use crate::{Meter, Trace};
+use check::Checker;
+use player::Player;
+pub use report::{Figures, Placement, ReplayError, Report};
+use watch::{Inspector, Unwatched, Watch};
+
+/// Rows between two looks at the clock, and two reports of progress.
+const STRIDE: usize = 1 << 14;
+
+/// Passes on a null device, where a pass is cheap and only the allocator is timed.
+const NULL_PASSES: usize = 5;
+
+/// The settings of one replay.
+///
+/// Bytes and calls are those of the first pass, which is also the one that is checked and that
+/// reports placements. On a null device four more passes follow, the best time counts, and all
+/// streams finish their work at each step.
+#[must_use]
+pub struct Replay<'a> {
+    trace: &'a Trace,
+    check: bool,
+    limit: Option<u64>,
+    on_placement: Option<Box<dyn FnMut(Placement) + 'a>>,
+    on_progress: Option<Box<dyn FnMut(u64, u64) + 'a>>,
+}
+
+impl<'a> Replay<'a> {
+    /// A replay with no check, which follows the trace's own limits.
+    pub fn new(trace: &'a Trace) -> Self {
+        Self { trace, check: false, limit: None, on_placement: None, on_progress: None }
+    }
+
+    /// Tags both ends of each block, and reads the tags back before the free. On a null device,
+    /// which has no bytes, checks that each block has pages behind it and overlaps no other.
+    pub fn check(mut self, check: bool) -> Self {
+        self.check = check;
+        self
+    }
+
+    /// Sets the allocator's limit, in place of the limits in the trace.
+    pub fn limit(mut self, bytes: u64) -> Self {
+        self.limit = Some(bytes);
+        self
+    }
+
+    /// Calls `report` for each allocation, in order.
+    pub fn on_placement(mut self, report: impl FnMut(Placement) + 'a) -> Self {
+        self.on_placement = Some(Box::new(report));
+        self
+    }
+
+    /// Calls `report` now and then, off the clock, with the work done and the work in all.
+    pub fn on_progress(mut self, report: impl FnMut(u64, u64) + 'a) -> Self {
+        self.on_progress = Some(Box::new(report));
+        self
+    }
+
+    /// Replays the trace. Whatever happens, its blocks are freed and the allocator's limit is put
+    /// back.
+    ///
+    /// # Errors
+    ///
+    /// If the allocator's back end is not a [`Meter`], a request fails or the check finds damage.
+    pub fn run(mut self, allocator: &dyn Allocator) -> Result<Report, ReplayError> {
+        let meter: &Meter =
+            (&**allocator.backend() as &dyn Any).downcast_ref().ok_or_else(|| {
+                Error::Invalid("to replay a trace, build the allocator on a `Meter`".into())
+            })?;
+        let mut player = Player::new(self.trace, allocator, meter.null_device(), self.limit)?;
+        let passes = if meter.null_device().is_some() { NULL_PASSES } else { 1 };
+        let mut course = Course::new(self.trace, meter, passes, self.on_progress.take());
+
+        let mut report = if self.check || self.on_placement.is_some() {
+            let checker = self.check.then(|| Checker::new(allocator, meter.null_device()));
+            let mut inspector = Inspector::new(self.trace, checker, self.on_placement.take());
+            let report = course.pass(&mut player, &mut inspector)?;
+            if self.check {
+                allocator.verify()?;
+            }
+            report
+        } else {
+            course.pass(&mut player, &mut Unwatched)?
+        };
+        for _ in 1..passes {
+            match course.pass(&mut player, &mut Unwatched) {
+                Ok(again) => {
+                    report.whole.time = report.whole.time.min(again.whole.time);
+                    report.steady.time = report.steady.time.min(again.steady.time);
+                }
+                // The trace did fit. This pass began with a used pool, and only sharpens the time.
+                Err(error) if error.does_not_fit() => break,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(report)
+    }
+}
+
+impl fmt::Debug for Replay<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Replay")
+            .field("trace", &self.trace)
+            .field("check", &self.check)
+            .field("limit", &self.limit)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Takes a player through the trace, with the clock and the meter.
+struct Course<'a, 'm> {
+    trace: &'a Trace,
+    meter: &'m Meter,
+    /// The first row of the last quarter of the steps.
+    steady_from: usize,
+    on_progress: Option<Box<dyn FnMut(u64, u64) + 'a>>,
+    done: u64,
+    total: u64,
+}
+
+impl<'a, 'm> Course<'a, 'm> {
+    fn new(
+        trace: &'a Trace,
+        meter: &'m Meter,
+        passes: usize,
+        on_progress: Option<Box<dyn FnMut(u64, u64) + 'a>>,
+    ) -> Self {
+        let early_steps = trace.step_count() - trace.step_count().div_ceil(4);
+        let step_ends = (1..).zip(&trace.rows).filter(|(_, row)| row.op == Op::Step);
+        let steady_from = step_ends.take(early_steps as usize).last().map_or(0, |(end, _)| end);
+        let total = (passes * trace.rows.len()) as u64;
+        Self { trace, meter, steady_from, on_progress, done: 0, total }
+    }
+
+    fn pass(
+        &mut self,
+        player: &mut Player<'_>,
+        watch: &mut impl Watch,
+    ) -> Result<Report, ReplayError> {
+        player.start()?;
+        self.meter.lap();
+        let early = self.stretch(player, watch, 0, self.steady_from)?;
+        let steady = self.stretch(player, watch, self.steady_from, self.trace.rows.len())?;
+        player.free_leftovers(watch)?;
+        Ok(Report { whole: early.then(steady), steady })
+    }
+
+    fn stretch(
+        &mut self,
+        player: &mut Player<'_>,
+        watch: &mut impl Watch,
+        from: usize,
+        to: usize,
+    ) -> Result<Figures, ReplayError> {
+        let mut time = Duration::ZERO;
+        for start in (from..to).step_by(STRIDE) {
+            let rows = &self.trace.rows[start..to.min(start + STRIDE)];
+            let began = Instant::now();
+            let played = player.play(rows, watch);
+            time += began.elapsed();
+            played.map_err(|(index, cause)| ReplayError::at(self.trace, start + index, cause))?;
+            self.done += rows.len() as u64;
+            if let Some(report) = &mut self.on_progress {
+                report(self.done, self.total);
+            }
+        }
+        let events =
+            self.trace.rows[from..to].iter().filter(|row| row.op.is_event()).count() as u64;
+        let reading = self.meter.lap();
+        Ok(Figures {
+            events,
+            peak_reserved: reading.peak_reserved,
+            device_calls: reading.calls,
+            time,
+        })
+    }
+}

@@ -1,0 +1,159 @@
+//! The loop that turns rows into calls. It is timed with the allocator, so it does next to nothing:
+//! requests are made beforehand, and a block is found by its slot.
+
+use millpond_alloc_core::{Allocator, Block, Error, NullDevice, Request, Result, Stream};
+
+use super::watch::{Unwatched, Watch};
+use crate::Trace;
+use crate::trace::{Op, Row};
+
+pub(super) struct Player<'a> {
+    allocator: &'a dyn Allocator,
+    null: Option<&'a NullDevice>,
+    /// One for each of the trace's styles; only the size changes.
+    requests: Vec<Request>,
+    slots: Vec<Option<Block>>,
+    /// The device's stream for each of the trace's.
+    streams: Vec<Stream>,
+    /// Overrides the limits in the trace.
+    fixed_limit: Option<u64>,
+    own_limit: Option<u64>,
+    limit_changed: bool,
+}
+
+impl<'a> Player<'a> {
+    pub(super) fn new(
+        trace: &Trace,
+        allocator: &'a dyn Allocator,
+        null: Option<&'a NullDevice>,
+        fixed_limit: Option<u64>,
+    ) -> Result<Self> {
+        let mut player = Self {
+            allocator,
+            null,
+            requests: Vec::with_capacity(trace.styles.len()),
+            slots: (0..trace.slots).map(|_| None).collect(),
+            streams: vec![Stream::DEFAULT],
+            fixed_limit,
+            own_limit: allocator.stats().limit,
+            limit_changed: false,
+        };
+        for _ in 1..trace.streams.len() {
+            player.streams.push(allocator.backend().create_stream()?);
+        }
+        for style in &trace.styles {
+            let mut request = Request::new(0).stream(player.streams[style.stream]);
+            request.align = style.align.unwrap_or(request.align);
+            request.label = style.label.map(|label| trace.labels[label].clone().into());
+            request.long_lived = style.long_lived;
+            player.requests.push(request);
+        }
+        Ok(player)
+    }
+
+    /// Sets the limit that a pass begins with.
+    pub(super) fn start(&mut self) -> Result<()> {
+        if self.fixed_limit.is_some() || self.limit_changed {
+            self.set_limit(self.fixed_limit.or(self.own_limit))?;
+        }
+        Ok(())
+    }
+
+    /// Plays rows in order. An error comes with the index of its row.
+    #[inline(never)]
+    pub(super) fn play(
+        &mut self,
+        rows: &[Row],
+        watch: &mut impl Watch,
+    ) -> Result<(), (usize, Error)> {
+        let allocator = self.allocator;
+        for (index, row) in rows.iter().enumerate() {
+            let fail = |error| (index, error);
+            let slot = row.slot as usize;
+            if row.op == Op::Alloc {
+                let request = &mut self.requests[row.style()];
+                request.size = row.size;
+                let block = self.slots[slot].insert(allocator.allocate(request).map_err(fail)?);
+                watch.allocated(slot, request, block).map_err(fail)?;
+            } else if row.op == Op::Free {
+                free(allocator, slot, &mut self.slots[slot], watch).map_err(fail)?;
+            } else {
+                self.play_rare(row).map_err(fail)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn play_rare(&mut self, row: &Row) -> Result<()> {
+        match row.op {
+            Op::Use => match &self.slots[row.slot as usize] {
+                Some(block) => self.allocator.mark_used(block, self.requests[row.style()].stream),
+                None => Ok(()),
+            },
+            Op::Step => {
+                self.finish_streams();
+                self.allocator.end_step();
+                Ok(())
+            }
+            Op::Limit | Op::NoLimit if self.fixed_limit.is_none() => {
+                self.set_limit((row.op == Op::Limit).then_some(row.size))
+            }
+            Op::Fail => {
+                let request = &mut self.requests[row.style()];
+                request.size = row.size;
+                Ok(self.allocator.deallocate(self.allocator.allocate(request)?)?)
+            }
+            Op::Limit | Op::NoLimit | Op::Alloc | Op::Free => Ok(()),
+        }
+    }
+
+    /// Frees what the trace leaves live.
+    pub(super) fn free_leftovers(&mut self, watch: &mut impl Watch) -> Result<()> {
+        for (slot, block) in self.slots.iter_mut().enumerate() {
+            free(self.allocator, slot, block, watch)?;
+        }
+        self.finish_streams();
+        Ok(())
+    }
+
+    fn finish_streams(&self) {
+        if let Some(null) = self.null {
+            null.finish_all();
+        }
+    }
+
+    fn set_limit(&mut self, limit: Option<u64>) -> Result<()> {
+        self.limit_changed = true;
+        self.allocator.set_limit(limit)
+    }
+}
+
+#[inline(always)]
+fn free(
+    allocator: &dyn Allocator,
+    slot: usize,
+    block: &mut Option<Block>,
+    watch: &mut impl Watch,
+) -> Result<()> {
+    if let Some(block) = block {
+        watch.freeing(slot, block)?;
+    }
+    match block.take() {
+        Some(block) => Ok(allocator.deallocate(block)?),
+        None => Ok(()),
+    }
+}
+
+impl Drop for Player<'_> {
+    fn drop(&mut self) {
+        // The replay has its result, or a first error, which matters more than one from tidying up.
+        let _ = self.free_leftovers(&mut Unwatched);
+        for &stream in self.streams.iter().filter(|&&stream| stream != Stream::DEFAULT) {
+            self.allocator.backend().close_stream(stream);
+        }
+        if self.limit_changed {
+            let _ = self.allocator.set_limit(self.own_limit);
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Replays: what is measured, what is left behind, and that the check catches a faulty allocator.
+#![cfg(test)]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use millpond_alloc_core::{
+    Allocator, Backend, Block, Direct, Error, Facts, ForeignBlock, MemoryKind, NullDevice, Owner,
+    Region, Request, Result, Stats, ToBackend,
+};
+use millpond_alloc_trace::{Meter, Replay, Trace};
+
+fn trace(rows: &str) -> Trace {
+    Trace::read(format!("op,id,size,stream\n{rows}").as_bytes(), "t.csv").unwrap()
+}
+
+fn null() -> Arc<NullDevice> {
+    NullDevice::builder().manual_fences().build().unwrap()
+}
+
+#[test]
+fn steady_figures_cover_the_last_quarter_of_the_steps() {
+    let step = |size: u64| format!("alloc,1,{size},0\nfree,1,,\nstep,,,\n");
+    let trace = trace(&[4096, 8192, 2048, 1024].map(step).concat());
+    let allocator = Direct::new(Meter::new(NullDevice::builder().build().unwrap()));
+    let report = Replay::new(&trace).run(&*allocator).unwrap();
+    let figures =
+        [report.whole, report.steady].map(|f| (f.events, f.peak_reserved, f.device_calls));
+    assert_eq!(figures, [(8, 8192, 8), (2, 1024, 2)]);
+}
+
+#[test]
+fn a_failed_replay_names_its_event_and_leaves_the_allocator_as_it_was() {
+    let trace = trace("limit,,1024,\n\nalloc,1,512,0\nstep,,,\nuse,1,,3\nfail,,1024,3\n");
+    let allocator = Direct::new(Meter::new(null()));
+    let error = Replay::new(&trace).run(&*allocator).unwrap_err();
+    assert!(error.does_not_fit());
+    assert_eq!((error.event, error.line), (Some(3), Some(7)));
+    assert_eq!((allocator.stats().live, allocator.stats().limit), (0, None));
+    Replay::new(&trace).limit(2048).run(&*allocator).unwrap();
+}
+
+#[test]
+fn progress_runs_to_its_total() {
+    let mut last = (0, 0);
+    let allocator = Direct::new(Meter::new(null()));
+    let trace = trace("alloc,1,8,0\nstep,,,\n");
+    Replay::new(&trace).on_progress(|done, total| last = (done, total)).run(&*allocator).unwrap();
+    assert_eq!(last, (10, 10));
+}
+
+#[test]
+fn an_allocator_with_no_meter_is_refused() {
+    let error = Replay::new(&trace("")).run(&*Direct::new(null())).unwrap_err();
+    assert!(error.to_string().contains("Meter"), "{error}");
+}
+
+/// Host memory out of vectors.
+#[derive(Debug)]
+struct Heap(Facts);
+
+// SAFETY: each region owns a vector of its size; alignment is 1, and tests ask for no more.
+unsafe impl Backend for Heap {
+    fn facts(&self) -> &Facts {
+        &self.0
+    }
+
+    fn acquire(&self, size: u64, _: u64) -> Result<Region> {
+        let mut bytes = vec![0u8; size as usize];
+        let host = NonNull::new(bytes.as_mut_ptr()).unwrap();
+        Ok(Region::new(size, bytes).with_host(host))
+    }
+
+    unsafe fn release(&self, _: Region) {}
+}
+
+/// Puts blocks 256 bytes apart, however large they are.
+#[derive(Debug)]
+struct Careless {
+    backend: Arc<dyn Backend>,
+    region: Region,
+    next: AtomicU64,
+}
+
+// SAFETY: blocks overlap on purpose, but lie in the region and are only touched by raw copies.
+unsafe impl Allocator for Careless {
+    fn backend(&self) -> &Arc<dyn Backend> {
+        &self.backend
+    }
+
+    fn allocate(&self, request: &Request) -> Result<Block> {
+        let at = self.region.at(self.next.fetch_add(256, Ordering::Relaxed));
+        // SAFETY: as above; the region outlives the replay.
+        Ok(unsafe { Block::new(at, request.size, request.stream, Owner::unique(), 0) })
+    }
+
+    fn deallocate(&self, _: Block) -> Result<(), ForeignBlock> {
+        Ok(())
+    }
+
+    fn stats(&self) -> Stats {
+        Stats::default()
+    }
+}
+
+#[test]
+fn the_check_catches_blocks_that_share_one_byte() {
+    let heap = Arc::new(Heap(Facts::new("heap", MemoryKind::Host, 1))).to_backend();
+    for (device, finding) in [(heap, "1 was overwritten"), (null().to_backend(), "2 overlaps")] {
+        let check = |size: u64| {
+            let backend = Meter::new(&device).to_backend();
+            let region = backend.acquire(1 << 16, 1).unwrap();
+            let trace = trace(&format!("alloc,1,{size},0\nalloc,2,11,0\n"));
+            Replay::new(&trace).check(true).run(&Careless { backend, region, next: 0.into() })
+        };
+        check(256).unwrap();
+        let cause = check(257).unwrap_err().cause;
+        assert!(matches!(&cause, Error::Corrupt(what) if what.contains(finding)), "{cause}");
+    }
+}
