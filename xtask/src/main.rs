@@ -1,0 +1,70 @@
+//! The project's development commands: `cargo xtask COMMAND`.
+//!
+//! A command is a module with a `run` function, and a row in `COMMANDS`.
+
+mod bench;
+mod ci;
+mod lint;
+mod process;
+mod test;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+struct Task {
+    name: &'static str,
+    arguments: &'static str,
+    about: &'static str,
+    run: fn(&[String]) -> Result<()>,
+}
+
+const COMMANDS: &[Task] = &[
+    Task {
+        name: "test",
+        arguments: "[CARGO TEST ARGUMENTS]",
+        about: "Run every test and doctest, with all features",
+        run: test::run,
+    },
+    Task { name: "lint", arguments: "", about: "Run rustfmt, clippy and rustdoc", run: lint::run },
+    Task { name: "ci", arguments: "", about: "Run lint, then test", run: ci::run },
+    Task {
+        name: "bench",
+        arguments: "[--rounds N] [--no-peer]",
+        about: "Replay the traces beside PyTorch's allocator",
+        run: bench::run,
+    },
+];
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> =
+        std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    let name = arguments.first().map_or("help", String::as_str);
+    if matches!(name, "help" | "--help" | "-h") {
+        print!("{}", usage());
+        return ExitCode::SUCCESS;
+    }
+    let Some(task) = COMMANDS.iter().find(|task| task.name == name) else {
+        eprint!("error: there is no command `{name}`\n\n{}", usage());
+        return ExitCode::from(2);
+    };
+    if let ("", Some(extra)) = (task.arguments, arguments.get(1)) {
+        eprintln!("error: `{name}` takes no arguments, but was given `{extra}`");
+        return ExitCode::from(2);
+    }
+    match (task.run)(&arguments[1..]) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn usage() -> String {
+    let mut text = String::from("Usage: cargo xtask COMMAND\n\n");
+    for task in COMMANDS {
+        text += &format!("  {:<32}{}\n", format!("{} {}", task.name, task.arguments), task.about);
+    }
+    text
+}

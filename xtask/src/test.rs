@@ -1,0 +1,149 @@
+//! `cargo xtask test`: every test and doctest, then one summary that counts skips as skips.
+//!
+//! libtest cannot skip at run time. A test that lacks something writes one line,
+//! `SKIPPED <test>: <why>`, straight to `std::io::stderr()` and returns.
+
+use std::fmt;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::process::{cargo, describe};
+
+pub(crate) fn run(arguments: &[String]) -> Result<()> {
+    run_and_summarize(
+        cargo(&["test", "--workspace", "--all-features", "--no-fail-fast"]).args(arguments),
+    )
+}
+
+/// Runs a `cargo test` command, passing its output on, and prints the summary.
+pub(crate) fn run_and_summarize(command: &mut Command) -> Result<()> {
+    let shown = describe(command);
+    eprintln!("$ {shown}");
+    // Two pipes, so that libtest's own output cannot land in the middle of a skip's line.
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().with_context(|| format!("cannot start `{shown}`"))?;
+    let (stdout, stderr) =
+        child.stdout.take().zip(child.stderr.take()).context("cargo has no pipes")?;
+    let errors = std::thread::spawn(move || relay(stderr, io::stderr()));
+    let output = relay(stdout, io::stdout());
+    let status = child.wait()?;
+    let errors = errors.join().map_err(|_| anyhow!("cannot read cargo's standard error"))?;
+
+    let summary = Summary::of(&output?, &errors?);
+    println!("\n{summary}");
+    ensure!(status.success(), "`{shown}` failed ({status})");
+    ensure!(summary.passed + summary.skipped > 0, "`{shown}` ran no test");
+    Ok(())
+}
+
+/// Copies lines as they come, and returns them all.
+fn relay(from: impl Read, mut to: impl Write) -> io::Result<String> {
+    let mut from = BufReader::new(from);
+    let mut text = Vec::new();
+    loop {
+        let start = text.len();
+        if from.read_until(b'\n', &mut text)? == 0 {
+            return Ok(String::from_utf8_lossy(&text).into_owned());
+        }
+        to.write_all(&text[start..])?;
+    }
+}
+
+#[derive(Debug, Default)]
+struct Summary {
+    passed: usize,
+    failed: usize,
+    skipped: usize,
+    /// A line for each test that failed or was skipped.
+    notes: Vec<String>,
+}
+
+impl Summary {
+    fn of(stdout: &str, stderr: &str) -> Self {
+        let mut summary = Self::default();
+        for line in stdout.lines() {
+            summary.read_libtest(line);
+        }
+        for line in stderr.lines() {
+            if line.starts_with("SKIPPED ") {
+                // libtest has counted this test as passed.
+                summary.passed = summary.passed.saturating_sub(1);
+                summary.skipped += 1;
+                summary.notes.push(line.to_owned());
+            } else if let Some((_, program)) = line.split_once("process didn't exit successfully: ")
+                && program.contains("deps")
+                && !program.contains("--crate-name")
+            {
+                // A test program that crashes prints no result of its own.
+                summary.failed += 1;
+                summary.notes.push(format!("CRASHED {program}"));
+            }
+        }
+        summary
+    }
+
+    fn read_libtest(&mut self, line: &str) {
+        let Some(line) = line.strip_prefix("test ") else { return };
+        if let Some(counts) = line.strip_prefix("result: ") {
+            self.passed += count_before("passed;", counts);
+            self.failed += count_before("failed;", counts);
+            self.skipped += count_before("ignored;", counts);
+        } else if let Some((test, outcome)) = line.split_once(" ... ") {
+            if outcome == "FAILED" {
+                self.notes.push(format!("FAILED {test}"));
+            } else if outcome.starts_with("ignored") {
+                self.notes.push(format!("SKIPPED {test}: {outcome}"));
+            }
+        }
+    }
+}
+
+fn count_before(word: &str, line: &str) -> usize {
+    let number = line.split_once(word).and_then(|(before, _)| before.split_whitespace().last());
+    number.and_then(|number| number.parse().ok()).unwrap_or(0)
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for note in &self.notes {
+            writeln!(f, "{note}")?;
+        }
+        write!(f, "{} passed, {} failed, {} skipped", self.passed, self.failed, self.skipped)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const THREE_PASS: &str = "test result: ok. 3 passed; 0 failed; 0 ignored; 0 measured\r\n";
+
+    #[test]
+    fn results_add_up_across_programs() {
+        let stdout = format!(
+            "{THREE_PASS}test a::b ... FAILED\ntest c ... ignored, slow\n\
+             test result: FAILED. 10 passed; 1 failed; 1 ignored; 0 measured\n"
+        );
+        assert_eq!(
+            Summary::of(&stdout, "").to_string(),
+            "FAILED a::b\nSKIPPED c: ignored, slow\n13 passed, 1 failed, 1 skipped"
+        );
+    }
+
+    #[test]
+    fn a_reported_skip_is_not_a_pass() {
+        assert_eq!(
+            Summary::of(THREE_PASS, "   Running tests/a.rs\nSKIPPED a::b: no device\n").to_string(),
+            "SKIPPED a::b: no device\n2 passed, 0 failed, 1 skipped"
+        );
+    }
+
+    #[test]
+    fn a_crashed_program_is_a_failure() {
+        let stderr = "  process didn't exit successfully: `target/debug/deps/a-1` (signal: 11)\n";
+        let summary = Summary::of(THREE_PASS, stderr);
+        assert_eq!((summary.passed, summary.failed), (3, 1));
+    }
+}
