@@ -73,8 +73,16 @@ impl<'a> Player<'a> {
             if row.op == Op::Alloc {
                 let request = &mut self.requests[row.style()];
                 request.size = row.size;
-                let block = self.slots[slot].insert(allocator.allocate(request).map_err(fail)?);
-                watch.allocated(slot, request, block).map_err(fail)?;
+                let place = &mut self.slots[slot];
+                // Moved straight to its slot: each copy on the way would stall on the one before.
+                match allocator.allocate(request) {
+                    // The slot is empty, so there is nothing to drop.
+                    Ok(block) => std::mem::forget(place.replace(block)),
+                    Err(error) => return Err(fail(error)),
+                }
+                if let Some(block) = place {
+                    watch.allocated(slot, request, block).map_err(fail)?;
+                }
             } else if row.op == Op::Free {
                 free(allocator, slot, &mut self.slots[slot], watch).map_err(fail)?;
             } else {
