@@ -25,6 +25,8 @@ mod block;
 mod books;
 mod bytes;
 mod capture;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod direct;
 mod error;
 mod facts;

@@ -1,0 +1,82 @@
+//! The direct allocator and the null device, when work is queued or the device fails.
+
+use millpond_alloc_core::null::Call;
+use millpond_alloc_core::{
+    Allocator, Backend, Direct, Error, NullDevice, Paging, Request, Result, Stream,
+};
+
+const PAGE: u64 = 2 << 20;
+
+#[test]
+fn a_freed_region_waits_for_every_stream_that_used_it() -> Result<()> {
+    let device = NullDevice::builder().manual_fences().build()?;
+    let (direct, other) = (Direct::new(&device), device.create_stream()?);
+    let block = direct.allocate(&Request::new(1024))?;
+    direct.mark_used(&block, other)?;
+    direct.deallocate(block)?;
+    for (stream, pending) in [(Stream::DEFAULT, 1024), (other, 0)] {
+        device.finish(stream);
+        let _live = direct.allocate(&Request::new(256))?;
+        assert_eq!(direct.stats().pending, pending);
+    }
+    assert_eq!((device.counts().reserved, device.counts().waits), (512, 0));
+    Ok(())
+}
+
+#[test]
+fn a_full_device_waits_for_no_more_fences_than_it_needs() -> Result<()> {
+    let device = NullDevice::builder().manual_fences().capacity(2048).build()?;
+    let (direct, request) = (Direct::new(&device), Request::new(1024));
+    for block in [direct.allocate(&request)?, direct.allocate(&request)?] {
+        direct.deallocate(block)?;
+    }
+    let _live = direct.allocate(&request)?;
+    assert_eq!((device.counts().waits, direct.stats().pending), (1, 1024));
+    Ok(())
+}
+
+#[test]
+fn a_failed_zeroing_leaks_nothing() -> Result<()> {
+    let fail = |call| match call {
+        Call::Transfer(_) => Err(Error::Device("no".into())),
+        _ => Ok(()),
+    };
+    let device = NullDevice::builder().on_call(fail).build()?;
+    let direct = Direct::new(&device);
+    assert!(matches!(direct.allocate_zeroed(&Request::new(64)), Err(Error::Device(_))));
+    assert_eq!((direct.stats().active, device.counts().reserved), (0, 0));
+    Ok(())
+}
+
+#[test]
+fn a_lost_device_is_not_out_of_memory_and_still_takes_frees() -> Result<()> {
+    let device = NullDevice::builder().manual_fences().build()?;
+    let direct = Direct::new(&device);
+    let block = direct.allocate(&Request::new(64))?;
+    device.lose();
+    assert!(matches!(direct.allocate(&Request::new(64)), Err(Error::DeviceLost(_))));
+    direct.deallocate(block)?;
+    drop(direct);
+    assert_eq!(device.counts().reserved, 0);
+    Ok(())
+}
+
+#[test]
+fn the_null_device_holds_its_users_to_the_rules_of_paging() -> Result<()> {
+    let device = NullDevice::builder().capacity(3 * PAGE).max_regions(1).build()?;
+    let range = device.reserve(8 * PAGE)?;
+    assert!(matches!(device.reserve(PAGE), Err(Error::DeviceFull(_))));
+    // SAFETY: the null device touches no memory.
+    unsafe {
+        device.commit(range.at(0), 2 * PAGE)?;
+        assert!(device.commit(range.at(PAGE), PAGE).is_err());
+        assert!(device.commit(range.at(4 * PAGE), 1).is_err());
+        assert!(device.decommit(range.at(PAGE), 2 * PAGE).is_err());
+        assert!(device.fill(range.at(PAGE), PAGE + 1, 0, Stream::DEFAULT).is_err());
+        assert!(matches!(device.commit(range.at(4 * PAGE), 2 * PAGE), Err(Error::DeviceFull(_))));
+        device.move_pages(range.at(0), range.at(5 * PAGE), PAGE)?;
+    }
+    let backed = [0, 1, 4, 5].map(|page| device.is_backed(range.id(), page * PAGE, PAGE));
+    assert_eq!((backed, device.counts().reserved), ([false, true, false, true], 2 * PAGE));
+    Ok(())
+}
