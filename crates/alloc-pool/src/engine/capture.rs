@@ -1,0 +1,138 @@
+//! Captures: keeping freed blocks untouched for as long as a graph may use them.
+
+use std::sync::atomic::Ordering;
+
+use millpond_alloc_core::{Block, CaptureId, Error, Result, Reuse, Stream};
+
+use super::Engine;
+use super::pending::{Parked, Then};
+use super::state::State;
+use crate::placement::{Lane, Placement};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Scope {
+    id: CaptureId,
+    stream: Stream,
+    /// Blocks made and freed inside the scope.
+    pub(super) lane: Lane,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Captures {
+    recording: Vec<Scope>,
+    ended: Vec<Scope>,
+    /// Other freed blocks, each with the captures that hold it.
+    held: Vec<(Parked, Vec<CaptureId>)>,
+}
+
+impl Captures {
+    #[inline]
+    pub(super) fn any_recording(&self) -> bool {
+        !self.recording.is_empty()
+    }
+
+    pub(super) fn recording_on(&self, stream: Stream) -> Option<Scope> {
+        self.recording.iter().find(|scope| scope.stream == stream).copied()
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Scope> {
+        self.recording.iter().chain(&self.ended)
+    }
+
+    pub(super) fn held_blocks(&self, placement: &impl Placement) -> u64 {
+        self.held.len() as u64 + self.all().map(|s| placement.free_pieces(s.lane)).sum::<u64>()
+    }
+
+    pub(super) fn held_bytes(&self, placement: &impl Placement) -> u64 {
+        let in_lanes = self.all().map(|scope| placement.survey(scope.lane).bytes);
+        in_lanes.chain(self.held.iter().map(|(parked, _)| parked.bytes())).sum()
+    }
+}
+
+impl<P: Placement> State<P> {
+    pub(super) fn join_capture(&self, block: &Block, stream: Stream) {
+        if let Some(scope) = self.captures.recording_on(stream) {
+            block.note_capture(scope.id);
+        }
+    }
+
+    /// Keeps a freed block for those of `captures` that still exist, or else gives it back.
+    pub(super) fn hold(
+        &mut self,
+        parked: Parked,
+        mut captures: Vec<CaptureId>,
+        made_inside: bool,
+    ) -> Option<Parked> {
+        let own_scope = self.captures.recording.iter().find(|scope| captures == [scope.id]);
+        let reusable = made_inside && parked.unfenced.is_empty() && parked.fences.is_empty();
+        let lane = own_scope.filter(|_| reusable).map(|scope| scope.lane);
+        captures.retain(|&id| self.captures.all().any(|scope| scope.id == id));
+        if captures.is_empty() {
+            return Some(parked);
+        }
+        self.books.held += parked.bytes();
+        match (lane, &parked.pieces[..]) {
+            (Some(lane), [piece]) => drop(self.placement.put(piece.slot, lane)),
+            _ => self.captures.held.push((parked, captures)),
+        }
+        None
+    }
+}
+
+impl<P: Placement> Engine<P> {
+    pub(super) fn open_scope(&self, stream: Stream) -> Result<CaptureId> {
+        // Nothing can be waited for inside the scope, so other streams' memory is made usable now.
+        if self.facts.reuse == Reuse::SameStream {
+            self.drain()?;
+            self.gather(&self.turn(), 1)?;
+        }
+        self.drain()?;
+        let _turn = self.turn();
+        let mut state = self.state();
+        if state.captures.recording_on(stream).is_some() {
+            return Err(Error::Recording(stream));
+        }
+        let scope = Scope { id: CaptureId::unique(), stream, lane: state.lanes.open_for_capture() };
+        state.captures.recording.push(scope);
+        self.recording.store(true, Ordering::Release);
+        Ok(scope.id)
+    }
+
+    pub(super) fn close_scope(&self, id: CaptureId) {
+        let mut state = self.state();
+        let Captures { recording, ended, .. } = &mut state.captures;
+        ended.extend(recording.extract_if(.., |scope| scope.id == id));
+        self.recording.store(!recording.is_empty(), Ordering::Release);
+        drop(state);
+        self.catch_up();
+    }
+
+    pub(super) fn let_go(&self, id: CaptureId, streams: &[Stream]) {
+        let mut state = self.state();
+        let Some(at) = state.captures.ended.iter().position(|scope| scope.id == id) else { return };
+        let scope = state.captures.ended.swap_remove(at);
+        let inside = state.placement.withdraw_lane(scope.lane);
+        state.lanes.close(scope.lane);
+        let home = state.lanes.home(scope.stream, false);
+        let mut freed = vec![Parked::new(inside, Then::Reuse(home), streams.to_vec())];
+        freed.retain(|parked| !parked.pieces.is_empty());
+        for (parked, holders) in &mut state.captures.held {
+            if holders.extract_if(.., |holder| *holder == id).count() > 0 {
+                let new: Vec<_> = streams.iter().filter(|s| !parked.unfenced.contains(s)).collect();
+                parked.unfenced.extend(new);
+            }
+        }
+        let unheld = state.captures.held.extract_if(.., |(_, holders)| holders.is_empty());
+        freed.extend(unheld.map(|(parked, _)| parked));
+        for parked in &freed {
+            state.books.held -= parked.bytes();
+            state.book_pending(parked);
+        }
+        drop(state);
+        for parked in freed {
+            // As in a free: the bytes stay pending, and the next miss reports the error.
+            let _ = self.fence(parked);
+        }
+        self.catch_up();
+    }
+}

@@ -1,0 +1,87 @@
+//! Taking a block back.
+
+use std::sync::atomic::Ordering;
+
+use millpond_alloc_core::{Block, Error, Fence, Result, Reuse, Stream};
+
+use super::pending::{Parked, Then};
+use super::{Engine, flag};
+use crate::placement::{Piece, Placement, Slot};
+
+impl<P: Placement> Engine<P> {
+    /// Frees a plain block that its own stream can reuse at once.
+    #[inline(always)]
+    pub(super) fn recycle(&self, slot: Slot, size: u64, stream: Stream) {
+        let mut guard = self.state();
+        let state = &mut *guard;
+        let lane = state.lanes.of(stream, false);
+        let padded = state.placement.put(slot, lane);
+        state.books.freed(size, padded);
+        if state.needs_eviction() {
+            drop(guard);
+            self.evict_if_needed();
+        }
+    }
+
+    /// Records a fence, unless `stream` is in a capture's scope, where that is forbidden.
+    pub(super) fn record(&self, stream: Stream) -> Result<Option<Fence>> {
+        if self.recording.load(Ordering::Acquire)
+            && self.state().captures.recording_on(stream).is_some()
+        {
+            return Err(Error::Recording(stream));
+        }
+        self.backend.record(stream)
+    }
+
+    #[inline(never)]
+    pub(super) fn free_slowly(&self, block: Block, token: u64) {
+        let (slot, own) = (token as Slot, block.stream());
+        let growable = token & flag::GROWABLE != 0;
+        let fence_own =
+            growable || !matches!(self.facts.reuse, Reuse::Immediate | Reuse::SameStream);
+        let (mut unfenced, mut fences) = (block.other_streams(), Vec::new());
+        if token == u64::from(slot) && block.is_unmarked() {
+            match self.record(own) {
+                Ok(None) => return self.recycle(slot, block.size(), own),
+                Ok(Some(fence)) => fences.push(fence),
+                Err(_) => unfenced.push(own),
+            }
+        } else if fence_own {
+            unfenced.push(own);
+        }
+
+        let mut state = self.state();
+        let (piece, then) = if growable {
+            let size = state.growables.get(&slot).copied().unwrap_or(0);
+            (Piece { slot, region: slot, offset: 0, size }, Then::ReleaseRange)
+        } else {
+            let home = state.lanes.home(own, token & flag::LONG_LIVED != 0);
+            (state.placement.piece(slot), Then::Reuse(home))
+        };
+        state.books.freed(block.size(), piece.size);
+        if token & flag::LABELLED != 0 {
+            state.labels.remove(&token);
+        }
+        if let Then::Reuse(home) = then
+            && block.is_unmarked()
+            && !fence_own
+        {
+            let lane = state.lanes.of_home(home);
+            state.placement.put(slot, lane);
+        } else {
+            let parked = Parked { pieces: vec![piece], then, unfenced, fences };
+            let made_inside = token & flag::MADE_IN_CAPTURE != 0;
+            let Some(parked) = state.hold(parked, block.captures(), made_inside) else { return };
+            state.book_pending(&parked);
+            drop(state);
+            // A free cannot fail. The bytes stay pending, and the next miss reports the error.
+            let _ = self.fence(parked);
+            state = self.state();
+        }
+        let busy = state.needs_eviction() || !state.pending.due.is_empty();
+        drop(state);
+        if busy {
+            self.catch_up();
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! What all pools share: limits, the out-of-memory ladder, stream safety, captures and the books.
+//!
+//! Two locks. `state` guards all bookkeeping, and is never held across a device call, so a hit
+//! waits for no driver. `device` is held across calls that take, move or release memory, which
+//! keeps reserved bytes under the limit with no further protocol; it is taken first, and is not
+//! held while waiting for a fence. No user code runs under either.
+
+mod capture;
+mod free;
+mod growable;
+mod handler;
+mod ladder;
+mod lanes;
+mod pending;
+mod release;
+mod serve;
+mod state;
+mod supply;
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use millpond_alloc_core::{
+    Allocator, Backend, Block, CaptureId, Error, Facts, ForeignBlock, Owner, Request, Result,
+    Reuse, Stats, Stream,
+};
+
+pub(crate) use handler::Handler;
+use state::State;
+
+use crate::placement::{Placement, Slot, Want};
+
+/// A block's token is its slot, and these flags for the rare blocks that need more at their free.
+mod flag {
+    pub(super) const LABELLED: u64 = 1 << 32;
+    pub(super) const LONG_LIVED: u64 = 1 << 33;
+    /// The slot is a region index, and the placement does not know the block.
+    pub(super) const GROWABLE: u64 = 1 << 34;
+    pub(super) const MADE_IN_CAPTURE: u64 = 1 << 35;
+}
+
+pub(crate) struct Engine<P: Placement> {
+    backend: Arc<dyn Backend>,
+    /// A copy, so that a hit makes no virtual call.
+    facts: Facts,
+    owner: Owner,
+    handler: Option<Handler>,
+    /// Whether any capture's scope is open. It is written under the `state` lock.
+    recording: AtomicBool,
+    state: Mutex<State<P>>,
+    device: Mutex<()>,
+}
+
+/// Proof that the `device` lock is held.
+struct Turn<'a>(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'a, ()>);
+
+impl<P: Placement> Engine<P> {
+    pub(crate) fn new(
+        backend: Arc<dyn Backend>,
+        placement: P,
+        handler: Option<Handler>,
+    ) -> Arc<Self> {
+        let mut facts = backend.facts().clone();
+        // With sizes this far below 2^64, sums of a few of them cannot overflow.
+        facts.max_region = facts.max_region.min(1 << 60) / facts.alignment * facts.alignment;
+        let state = Mutex::new(State::new(placement, facts.reuse));
+        let (owner, recording) = (Owner::unique(), AtomicBool::new(false));
+        Arc::new(Self { backend, facts, owner, handler, recording, state, device: Mutex::new(()) })
+    }
+
+    #[inline]
+    fn state(&self) -> MutexGuard<'_, State<P>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn turn(&self) -> Turn<'_> {
+        Turn(self.device.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Whether a request needs nothing but a size and a stream.
+    #[inline]
+    fn is_plain(&self, request: &Request) -> bool {
+        request.size.wrapping_sub(1) < self.facts.max_region
+            && request.align <= self.facts.alignment
+            && request.align.is_power_of_two()
+            && request.label.is_none()
+            && !request.long_lived
+    }
+
+    fn count_failure<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|_| self.state().books.failures += 1)
+    }
+}
+
+// SAFETY: the placement gives each byte to one piece at a time. A freed piece is taken again only
+// from its own stream's lane, where the back end orders the work, or after a fence on every stream
+// that used it; memory is moved or released only from lanes that no queued work can touch. Blocks
+// carry our owner, and regions under live blocks are leaked on drop.
+unsafe impl<P: Placement> Allocator for Engine<P> {
+    fn backend(&self) -> &Arc<dyn Backend> {
+        &self.backend
+    }
+
+    fn allocate(&self, request: &Request) -> Result<Block> {
+        if self.is_plain(request) {
+            let mut guard = self.state();
+            let state = &mut *guard;
+            if state.is_calm() {
+                let size = state.placement.round(request.size);
+                let lane = state.lanes.of(request.stream, false);
+                let want = Want { size, align: self.facts.alignment, lane };
+                if let Some(piece) = state.placement.take(want) {
+                    state.books.allocated(request.size, piece.size);
+                    return Ok(self.block(state, piece, request, 0));
+                }
+            }
+        }
+        self.allocate_slowly(request, false)
+    }
+
+    fn deallocate(&self, block: Block) -> Result<(), ForeignBlock> {
+        let Some(token) = block.token(self.owner) else {
+            return if block.location().is_none() { Ok(()) } else { Err(ForeignBlock::new(block)) };
+        };
+        match Slot::try_from(token) {
+            Ok(slot) if block.is_unmarked() && self.facts.reuse != Reuse::AfterFence => {
+                self.recycle(slot, block.size(), block.stream());
+            }
+            _ => self.free_slowly(block, token),
+        }
+        Ok(())
+    }
+
+    fn stats(&self) -> Stats {
+        self.state().stats()
+    }
+
+    fn allocate_zeroed(&self, request: &Request) -> Result<Block> {
+        self.allocate_slowly(request, true)
+    }
+
+    fn mark_used(&self, block: &Block, stream: Stream) -> Result<()> {
+        if block.token(self.owner).is_none() {
+            return if block.location().is_none() { Ok(()) } else { Err(Error::ForeignBlock) };
+        }
+        block.note_stream(stream, &*self.backend);
+        if self.recording.load(Ordering::Acquire) {
+            self.state().join_capture(block, stream);
+        }
+        Ok(())
+    }
+
+    fn allocate_growable(&self, request: &Request, max_size: u64) -> Result<Block> {
+        self.count_failure(self.reserve_growable(request, max_size))
+    }
+
+    fn grow(&self, block: &mut Block, size: u64) -> Result<()> {
+        self.grow_in_place(block, size)
+    }
+
+    fn trim(&self) -> Result<u64> {
+        self.release_all()
+    }
+
+    fn set_limit(&self, limit: Option<u64>) -> Result<()> {
+        self.set_caps(|state| state.limit = limit)
+    }
+
+    fn set_max_cached(&self, max_cached: Option<u64>) -> Result<()> {
+        self.set_caps(|state| state.max_cached = max_cached)
+    }
+
+    fn reset(&self) -> Result<()> {
+        let state = self.state();
+        let active = state.books.active() + state.captures.held_blocks(&state.placement);
+        drop(state);
+        if active > 0 {
+            return Err(Error::Busy { active });
+        }
+        self.release_all()?;
+        let mut state = self.state();
+        state.books.reset_counters();
+        state.trim_at_thaw = state.frozen;
+        Ok(())
+    }
+
+    fn reset_peaks(&self) {
+        self.state().books.reset_peaks();
+    }
+
+    fn freeze(&self) -> Result<()> {
+        let _turn = self.turn();
+        self.state().frozen = true;
+        Ok(())
+    }
+
+    fn unfreeze(&self) {
+        self.state().frozen = false;
+        self.catch_up();
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.state().frozen
+    }
+
+    fn begin_capture(&self, stream: Stream) -> Result<CaptureId> {
+        self.open_scope(stream)
+    }
+
+    unsafe fn end_capture(&self, capture: CaptureId) {
+        self.close_scope(capture);
+    }
+
+    unsafe fn release_capture(&self, capture: CaptureId, streams: &[Stream]) {
+        self.let_go(capture, streams);
+    }
+
+    fn verify(&self) -> Result<()> {
+        let _turn = self.turn();
+        self.state().verify().map_err(Error::Corrupt)
+    }
+}
+
+impl<P: Placement> fmt::Debug for Engine<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("device", &self.facts.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,176 @@
+//! Allocation beyond the plain hit: labels, hints, captures, zeroing and misses.
+
+use std::ops::Range;
+
+use millpond_alloc_core::{Allocator, Block, Error, Request, Result};
+
+use super::ladder::Attempt;
+use super::lanes::SPARE;
+use super::state::State;
+use super::{Engine, Turn, flag};
+use crate::placement::{Piece, Placement, Want};
+
+/// Slots have 32 bits, and each block can leave a free node and a gap beside it.
+const MAX_BLOCKS: u64 = 1 << 30;
+
+/// Offsets of a region whose memory came from the device in this very call.
+pub(super) type Fresh = Vec<Range<u64>>;
+
+impl<P: Placement> Engine<P> {
+    #[inline]
+    pub(super) fn block(
+        &self,
+        state: &State<P>,
+        piece: Piece,
+        request: &Request,
+        flags: u64,
+    ) -> Block {
+        let at = state.regions.get(piece.region).at(piece.offset);
+        let token = u64::from(piece.slot) | flags;
+        // SAFETY: the piece was just taken, so it is backed and nobody else's. Its region stays in
+        // its `Arc` until every piece of it is free, and is leaked if we are dropped first.
+        unsafe { Block::new(at, request.size, request.stream, self.owner, token) }
+    }
+
+    /// Enters a taken piece in the books, and makes its block.
+    pub(super) fn hand_out(
+        &self,
+        state: &mut State<P>,
+        piece: Piece,
+        request: &Request,
+        mut flags: u64,
+    ) -> Block {
+        state.books.allocated(request.size, piece.size);
+        if state.captures.recording_on(request.stream).is_some() {
+            flags |= flag::MADE_IN_CAPTURE;
+        }
+        if self.sets_apart(state, request) {
+            flags |= flag::LONG_LIVED;
+        }
+        if let Some(label) = &request.label {
+            flags |= flag::LABELLED;
+            state.labels.insert(u64::from(piece.slot) | flags, (label.clone(), request.size));
+        }
+        let block = self.block(state, piece, request, flags);
+        state.join_capture(&block, request.stream);
+        block
+    }
+
+    /// A long-lived block would pin a shared region. Pages are too small for that to matter.
+    fn sets_apart(&self, state: &mut State<P>, request: &Request) -> bool {
+        request.long_lived && P::SPLITS && !state.is_paged()
+    }
+
+    #[inline(never)]
+    pub(super) fn allocate_slowly(&self, request: &Request, zeroed: bool) -> Result<Block> {
+        self.count_failure(self.serve(request).and_then(|(block, fresh)| {
+            if zeroed && let Err(error) = self.zero(&block, fresh) {
+                self.deallocate(block)?;
+                return Err(error);
+            }
+            Ok(block)
+        }))
+    }
+
+    fn serve(&self, request: &Request) -> Result<(Block, Fresh)> {
+        let align = request.checked_align(self.facts.alignment)?;
+        self.facts.padded(request.size)?;
+        let mut state = self.state();
+        if request.size == 0 && !state.frozen {
+            return Ok((Block::empty(align, request.stream), Fresh::new()));
+        }
+        let want = self.want(&mut state, request, align)?;
+        if let Some(piece) = state.take_cached(want, request) {
+            return Ok((self.hand_out(&mut state, piece, request, 0), Fresh::new()));
+        }
+        drop(state);
+        let mut shed = false;
+        self.climb(request.size, |turn, gathered| {
+            self.attempt(turn, request, align, gathered, &mut shed)
+        })
+    }
+
+    /// The lane is looked up afresh under each hold of the lock, since lanes come and go.
+    fn want(&self, state: &mut State<P>, request: &Request, align: u64) -> Result<Want> {
+        if state.frozen {
+            return Err(Error::Frozen);
+        }
+        let long_lived = self.sets_apart(state, request);
+        let lane = state.lanes.of(request.stream, long_lived);
+        Ok(Want { size: state.placement.round(request.size), align, lane })
+    }
+
+    fn attempt(
+        &self,
+        turn: &Turn<'_>,
+        request: &Request,
+        align: u64,
+        gathered: bool,
+        shed: &mut bool,
+    ) -> Result<Attempt<(Block, Fresh)>> {
+        let mut state = self.state();
+        let want = self.want(&mut state, request, align)?;
+        let apart = self.sets_apart(&mut state, request);
+        let cached = state.take_cached(want, request).or_else(|| {
+            (!apart || gathered).then(|| state.placement.take(Want { lane: SPARE, ..want }))?
+        });
+        let reachable = state.room(self.facts.total).saturating_add(state.books.cached());
+        let hopeless = want.size > reachable.saturating_add(state.books.pending)
+            || state.books.active() >= MAX_BLOCKS;
+        let paged = state.is_paged();
+        drop(state);
+
+        let mut fresh = Fresh::new();
+        let supplied = match cached {
+            Some(piece) => Attempt::Done(piece),
+            None if hopeless => Attempt::Hopeless,
+            None if paged => self.supply_pages(turn, want, &mut fresh)?,
+            None if P::SPLITS && !std::mem::replace(shed, true) => self.shed(turn, want.lane)?,
+            None => self.supply_region(turn, want, &mut fresh)?,
+        };
+        Ok(supplied.map(|piece| {
+            let mut state = self.state();
+            state.books.misses += u64::from(cached.is_none());
+            if P::SPLITS && !apart {
+                // Spare ranges merge with nothing, so leaving them would fragment the pool.
+                state.move_lane(SPARE, want.lane);
+            }
+            (self.hand_out(&mut state, piece, request, 0), fresh)
+        }))
+    }
+
+    /// Zeroes the bytes of a new block that the system did not zero for us.
+    fn zero(&self, block: &Block, mut fresh: Fresh) -> Result<()> {
+        let Some(at) = block.location() else { return Ok(()) };
+        let (mut from, end) = (at.offset, at.offset + block.size());
+        if !self.facts.fresh_is_zero {
+            fresh.clear();
+        }
+        for skipped in fresh.into_iter().chain(std::iter::once(end..end)) {
+            let len = skipped.start.min(end).saturating_sub(from);
+            if len > 0 {
+                // SAFETY: these bytes lie in a new block, which is safe to use on its own stream.
+                unsafe { self.backend.fill(at.region.at(from), len, 0, block.stream()) }?;
+            }
+            from = skipped.end;
+        }
+        Ok(())
+    }
+}
+
+impl<P: Placement> State<P> {
+    pub(super) fn is_paged(&mut self) -> bool {
+        self.placement.ranges().is_some_and(|ranges| ranges.is_paged())
+    }
+
+    /// Takes what a capture on the request's stream has freed, or else what the stream has.
+    fn take_cached(&mut self, want: Want, request: &Request) -> Option<Piece> {
+        if let Some(scope) = self.captures.recording_on(request.stream)
+            && let Some(piece) = self.placement.take(Want { lane: scope.lane, ..want })
+        {
+            self.books.held -= piece.size;
+            return Some(piece);
+        }
+        self.placement.take(want)
+    }
+}

@@ -1,0 +1,53 @@
+//! The choice of pool.
+
+use std::fmt;
+use std::str::FromStr;
+
+use millpond_alloc_core::{Error, Facts};
+
+/// How a [`Pool`](crate::Pool) reuses memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Policy {
+    /// No pooling: each block is a region, and goes back to the device when it is freed.
+    Direct,
+    /// The smallest free range that fits, with splitting and merging.
+    BestFit,
+}
+
+impl Policy {
+    /// Every policy, with its default settings.
+    pub fn all() -> Vec<Self> {
+        vec![Self::Direct, Self::BestFit]
+    }
+
+    /// The policy that suits a device.
+    pub fn default_for(_facts: &Facts) -> Self {
+        Self::BestFit
+    }
+
+    /// The name that [`FromStr`] reads.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::BestFit => "best-fit",
+        }
+    }
+}
+
+impl fmt::Display for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Policy {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        Self::all().into_iter().find(|policy| policy.name() == name).ok_or_else(|| {
+            let names: Vec<_> = Self::all().into_iter().map(Self::name).collect();
+            Error::Invalid(format!("no pool is named {name:?}; choose from {}", names.join(", ")))
+        })
+    }
+}
