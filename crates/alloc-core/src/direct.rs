@@ -1,16 +1,18 @@
 //! No pooling: one region for each block.
 
 use std::sync::{Arc, Mutex};
+use std::thread;
 
 use crate::{
     Allocator, Backend, Block, Books, CaptureId, Error, Fence, ForeignBlock, OutOfMemory, Owner,
     Region, Request, Result, Stats, Stream, ToBackend, lock,
 };
 
-/// Asks the device for every block, and gives each back as soon as its streams are done with it.
+/// Asks the device for every block, and gives each back when it is freed.
 ///
-/// It is the baseline that pools are measured against, and suits a few very large blocks. It
-/// caches nothing, so inside a capture it holds each freed block instead of reusing it.
+/// It is the baseline that pools are measured against, and suits a few very large blocks. A free
+/// waits for the block's streams. It caches nothing, so inside a capture it holds each freed block
+/// instead of reusing it.
 #[derive(Debug)]
 pub struct Direct {
     backend: Arc<dyn Backend>,
@@ -24,6 +26,10 @@ struct State {
     limit: Option<u64>,
     /// Bytes that threads are asking the device for, which count against the limit already.
     promised: u64,
+    /// Threads that have taken pending regions away to release them.
+    collectors: usize,
+    /// Regions ever released.
+    released: u64,
     frozen: bool,
     captures: Vec<CaptureId>,
     recording: Vec<(CaptureId, Stream)>,
@@ -82,9 +88,11 @@ impl Direct {
             return Ok(Block::empty(align, request.stream));
         }
         self.collect(0)?;
+        let mut seen = lock(&self.state).released;
         let region = loop {
             match self.acquire(size, align) {
                 Err(Error::DeviceFull(_)) if self.collect(size)? > 0 => {}
+                Err(Error::DeviceFull(_)) if self.others_released(&mut seen) => thread::yield_now(),
                 Err(Error::DeviceFull(_)) => {
                     return Err(OutOfMemory::new(&facts.name, request.size, self.stats()).into());
                 }
@@ -101,6 +109,12 @@ impl Direct {
         state.books.misses += 1;
         state.note_captures(&block, request.stream);
         Ok(block)
+    }
+
+    /// Whether other threads are releasing regions, or have released any since `seen`.
+    fn others_released(&self, seen: &mut u64) -> bool {
+        let state = lock(&self.state);
+        std::mem::replace(seen, state.released) != state.released || state.collectors > 0
     }
 
     fn acquire(&self, size: u64, align: u64) -> Result<Region> {
@@ -125,9 +139,10 @@ impl Direct {
     /// `wanted` bytes have gone. Returns the bytes released.
     fn collect(&self, wanted: u64) -> Result<u64> {
         let mut state = lock(&self.state);
-        if !state.may_release() {
+        if !state.may_release() || state.pending.is_empty() {
             return Ok(0);
         }
+        state.collectors += 1;
         let pending = std::mem::take(&mut state.pending);
         drop(state);
         let (mut released, mut failure, mut kept) = (0, None, Vec::new());
@@ -138,10 +153,11 @@ impl Direct {
                     // SAFETY: its block was freed, no capture holds it, and its fences passed.
                     unsafe { self.backend.release(freed.region) };
                     released += size;
-                    let books = &mut lock(&self.state).books;
-                    books.pending -= size;
-                    books.released(size);
-                    books.device_calls += 1;
+                    let mut state = lock(&self.state);
+                    state.released += 1;
+                    state.books.pending -= size;
+                    state.books.released(size);
+                    state.books.device_calls += 1;
                     continue;
                 }
                 Ok(false) | Err(Error::Recording(_)) => {}
@@ -149,7 +165,9 @@ impl Direct {
             }
             kept.push(freed);
         }
-        lock(&self.state).pending.append(&mut kept);
+        let mut state = lock(&self.state);
+        state.pending.append(&mut kept);
+        state.collectors -= 1;
         failure.map_or(Ok(released), Err)
     }
 
@@ -210,7 +228,7 @@ unsafe impl Allocator for Direct {
         state.park(Freed { region, captures: block.captures(), unfenced, fences: Vec::new() });
         drop(state);
         // As in `unhold`.
-        let _ = self.collect(0);
+        let _ = self.collect(u64::MAX);
         Ok(())
     }
 
