@@ -1,0 +1,44 @@
+//! The `millpond` program: picks the command, and turns its outcome into an exit status.
+
+mod devices;
+mod input;
+mod output;
+mod progress;
+mod replay;
+mod table;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// The memory layer of a tensor library: replay allocation traces and compare pools.
+#[derive(Debug, Parser)]
+#[command(name = "millpond", version)]
+enum Command {
+    /// Run a trace through one pool or all, and show memory and time
+    Replay(replay::Args),
+    /// List the devices that can be opened here
+    Devices(devices::Args),
+}
+
+/// How a run ended; the number is the exit status.
+#[derive(Clone, Copy, Debug)]
+enum Status {
+    Done = 0,
+    /// A check found damage, or the device broke down.
+    Fault = 1,
+    BadInput = 2,
+    DoesNotFit = 3,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Replay(args) => replay::run(&args),
+        Command::Devices(args) => devices::run(&args),
+    };
+    let status = outcome.unwrap_or_else(|error| {
+        output::complain(format_args!("{error:#}"));
+        Status::BadInput
+    });
+    ExitCode::from(status as u8)
+}

@@ -1,0 +1,120 @@
+//! `millpond replay`: runs a trace through one pool, or compares them all.
+
+mod placements;
+mod results;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::builder::PossibleValuesParser;
+use millpond::trace::{Meter, Replay, Trace};
+use millpond::{Bytes, Device, Error, MemoryKind, NullDevice, Policy, Pool};
+
+use crate::progress::Progress;
+use crate::{Status, input, output};
+use placements::Placements;
+use results::Outcome;
+
+const DEFAULT_POOL: &str = "default";
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// A CSV trace, plain or gzipped; `-` for standard input [default: a built-in trace]
+    trace: Option<PathBuf>,
+
+    /// The pool to use [default: compare them all]
+    #[arg(long, value_parser = pool_names(), ignore_case = true)]
+    pool: Option<String>,
+
+    /// null or null-fixed, which hold no memory, or a real one: see `millpond devices`
+    #[arg(long, default_value = "null")]
+    device: String,
+
+    /// Bound reserved bytes, in place of the trace's limits: bytes, 24GiB, "1.5 GB"
+    #[arg(long, value_name = "SIZE")]
+    limit: Option<Bytes>,
+
+    /// Tag both ends of each block and read them back; on a null device, look for overlaps
+    #[arg(long)]
+    check: bool,
+
+    /// Print one JSON object a line, for each pool
+    #[arg(long)]
+    json: bool,
+
+    /// Write id,region,offset for every allocation
+    #[arg(long, value_name = "FILE", requires = "pool")]
+    placements: Option<PathBuf>,
+}
+
+fn pool_names() -> PossibleValuesParser {
+    Policy::all().into_iter().map(|policy| policy.name()).chain([DEFAULT_POOL]).into()
+}
+
+pub(crate) fn run(args: &Args) -> Result<Status> {
+    let device = open_device(&args.device)?;
+    let policies = match args.pool.as_deref().map(str::to_ascii_lowercase).as_deref() {
+        None => Policy::all(),
+        Some(DEFAULT_POOL) => vec![Policy::default_for(device.facts())],
+        Some(name) => vec![name.parse()?],
+    };
+    let (name, trace) = input::read_trace(args.trace.as_deref())?;
+
+    let mut outcomes = Vec::new();
+    for policy in policies {
+        let outcome = replay(args, &trace, &device, policy)?;
+        if args.json {
+            output::print(results::json(&trace, &outcome)?)?;
+        }
+        outcomes.push(outcome);
+    }
+    if !args.json {
+        output::print(results::summary(args, &name, &trace, &device, &outcomes))?;
+    }
+    for Outcome { policy, result } in &outcomes {
+        if let Err(error) = result {
+            output::complain(format_args!("{name}: pool {policy}: {error}"));
+        }
+    }
+    Ok(status(&outcomes))
+}
+
+/// A null device's streams stay busy until the next step, as a GPU's would.
+fn open_device(name: &str) -> Result<Device> {
+    let device = Device::open(name)?;
+    if device.facts().kind != MemoryKind::Null {
+        return Ok(device);
+    }
+    let busy = NullDevice::builder().manual_fences();
+    Ok(Device::new(if device.paging().is_some() { busy } else { busy.fixed() }.build()?))
+}
+
+fn replay(args: &Args, trace: &Trace, device: &Device, policy: Policy) -> Result<Outcome> {
+    let pool = Pool::builder(Meter::new(device)).policy(policy).build()?;
+    let create = |path| Placements::create(path, args.trace.as_deref());
+    let mut placements = args.placements.as_deref().map(create).transpose()?;
+    let progress = Progress::new(format!("replaying {policy}"));
+
+    let mut replay =
+        Replay::new(trace).check(args.check).on_progress(|done, all| progress.set(done, all));
+    if let Some(Bytes(limit)) = args.limit {
+        replay = replay.limit(limit);
+    }
+    if let Some(placements) = &mut placements {
+        replay = replay.on_placement(|placement| placements.write(placement));
+    }
+    let result = replay.run(&*pool);
+    placements.map(Placements::finish).transpose()?;
+    Ok(Outcome { policy, result })
+}
+
+/// A fault in any pool counts; short of that, one pool that fits is enough.
+fn status(outcomes: &[Outcome]) -> Status {
+    let mut errors = outcomes.iter().filter_map(|outcome| outcome.result.as_ref().err());
+    match errors.find(|error| !error.does_not_fit()).map(|error| &error.cause) {
+        Some(Error::Invalid(_) | Error::Unsupported(_)) => Status::BadInput,
+        Some(_) => Status::Fault,
+        None if outcomes.iter().any(|outcome| outcome.result.is_ok()) => Status::Done,
+        None => Status::DoesNotFit,
+    }
+}

@@ -1,0 +1,118 @@
+//! A replay's figures, as JSON for programs and as a table for people.
+
+use millpond::trace::{Figures, ReplayError, Report, Trace};
+use millpond::{Bytes, Device, MemoryKind, Policy};
+use serde::Serialize;
+
+use super::Args;
+use crate::table::{Table, count};
+
+/// How one pool did.
+#[derive(Debug)]
+pub(super) struct Outcome {
+    pub(super) policy: Policy,
+    pub(super) result: Result<Report, ReplayError>,
+}
+
+#[derive(Serialize)]
+struct Line {
+    pool: String,
+    events: u64,
+    peak_live: u64,
+    #[serde(flatten)]
+    ending: Ending,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Ending {
+    Finished {
+        peak_reserved: u64,
+        device_calls: u64,
+        ns_per_event: f64,
+        steady_reserved: u64,
+        steady_device_calls: u64,
+        steady_ns_per_event: f64,
+    },
+    Failed {
+        out_of_memory: bool,
+        failed_event: Option<u64>,
+        error: String,
+    },
+}
+
+pub(super) fn json(trace: &Trace, outcome: &Outcome) -> serde_json::Result<String> {
+    let rounded_ns = |figures: &Figures| (figures.ns_per_event() * 100.0).round() / 100.0;
+    let ending = match &outcome.result {
+        Ok(Report { whole, steady, .. }) => Ending::Finished {
+            peak_reserved: whole.peak_reserved,
+            device_calls: whole.device_calls,
+            ns_per_event: rounded_ns(whole),
+            steady_reserved: steady.peak_reserved,
+            steady_device_calls: steady.device_calls,
+            steady_ns_per_event: rounded_ns(steady),
+        },
+        Err(error) => Ending::Failed {
+            out_of_memory: error.does_not_fit(),
+            failed_event: error.event,
+            error: error.to_string(),
+        },
+    };
+    let pool = outcome.policy.to_string();
+    serde_json::to_string(&Line {
+        pool,
+        events: trace.event_count(),
+        peak_live: trace.peak_live(),
+        ending,
+    })
+}
+
+pub(super) fn summary(
+    args: &Args,
+    name: &str,
+    trace: &Trace,
+    device: &Device,
+    outcomes: &[Outcome],
+) -> String {
+    let header =
+        ["pool", "peak reserved", "waste", "device calls", "ns/event", "steady calls", "steady ns"];
+    let mut table = Table::new(&header, 1);
+    outcomes.iter().for_each(|outcome| table.push(row(trace, outcome)));
+
+    let limit = args.limit.map_or(String::new(), |limit| format!(", limit {limit}"));
+    let checked = match device.facts().kind {
+        _ if !args.check || outcomes.iter().any(|outcome| outcome.result.is_err()) => "",
+        MemoryKind::Null => "\nCheck passed: no two live blocks overlapped.",
+        _ => "\nCheck passed: every block kept the tags at both of its ends.",
+    };
+    format!(
+        "{name} on {device}{limit}: {} events, {} steps, peak live {}\n\n{table}\n\n\
+         Waste is peak reserved beyond peak live. Steady is the last quarter of the steps.{checked}",
+        count(trace.event_count()),
+        count(trace.step_count()),
+        Bytes(trace.peak_live()),
+    )
+}
+
+fn row(trace: &Trace, Outcome { policy, result }: &Outcome) -> Vec<String> {
+    let (whole, steady) = match result {
+        Ok(report) => (report.whole, report.steady),
+        Err(error) if error.does_not_fit() => {
+            return vec![policy.to_string(), "does not fit".into()];
+        }
+        Err(_) => return vec![policy.to_string(), "failed".into()],
+    };
+    let waste = match trace.peak_live() {
+        0 => "-".to_owned(),
+        live => format!("{:.1}%", (whole.peak_reserved as f64 / live as f64 - 1.0) * 100.0),
+    };
+    vec![
+        policy.to_string(),
+        Bytes(whole.peak_reserved).to_string(),
+        waste,
+        count(whole.device_calls),
+        format!("{:.1}", whole.ns_per_event()),
+        count(steady.device_calls),
+        format!("{:.1}", steady.ns_per_event()),
+    ]
+}
