@@ -1,14 +1,17 @@
 //! Starts cargo and other programs, and names them in errors.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 /// The workspace's root folder.
-pub(crate) fn root() -> &'static Path {
-    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
-    xtask.parent().unwrap_or(xtask)
+pub(crate) fn root() -> PathBuf {
+    // Asked at run time first, since cargo does not rebuild us when a checkout is moved or copied.
+    let xtask = std::env::var_os("CARGO_MANIFEST_DIR");
+    let mut folder = PathBuf::from(xtask.unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into()));
+    folder.pop();
+    folder
 }
 
 /// The cargo that started us, set to run in the workspace's root.
