@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use crate::events::event;
 use crate::{
     Allocator, Backend, Block, Books, CaptureId, Error, Fence, ForeignBlock, OutOfMemory, Owner,
     Region, Request, Result, Stats, Stream, ToBackend, lock,
@@ -94,7 +95,15 @@ impl Direct {
                 Err(Error::DeviceFull(_)) if self.collect(size)? > 0 => {}
                 Err(Error::DeviceFull(_)) if self.others_released(&mut seen) => thread::yield_now(),
                 Err(Error::DeviceFull(_)) => {
-                    return Err(OutOfMemory::new(&facts.name, request.size, self.stats()).into());
+                    let (device, size, stats) = (&*facts.name, request.size, self.stats());
+                    event!(
+                        WARN,
+                        "out of memory",
+                        device = device,
+                        size = size,
+                        reserved = stats.reserved
+                    );
+                    return Err(OutOfMemory::new(device, size, stats).into());
                 }
                 result => break result?,
             }
@@ -108,6 +117,16 @@ impl Direct {
         state.books.allocated(request.size, size);
         state.books.misses += 1;
         state.note_captures(&block, request.stream);
+        drop(state);
+        event!(DEBUG, "miss", device = &*facts.name, size = request.size);
+        event!(
+            TRACE,
+            "allocate",
+            device = &*facts.name,
+            size = request.size,
+            stream = request.stream.id(),
+            label = request.label.as_deref()
+        );
         Ok(block)
     }
 
@@ -218,6 +237,7 @@ unsafe impl Allocator for Direct {
             return Ok(());
         }
         let Some(token) = block.token(self.owner) else { return Err(ForeignBlock::new(block)) };
+        event!(TRACE, "free", device = &*self.backend.facts().name, size = block.size());
         let mut unfenced = block.other_streams();
         unfenced.push(block.stream());
         // SAFETY: our token is the box made in `serve`, and its one block is consumed here.

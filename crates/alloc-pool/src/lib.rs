@@ -18,10 +18,15 @@
 //! books) around one *placement*, which only decides where blocks go and has no `unsafe`.
 
 mod best_fit;
+mod builder;
 mod engine;
+mod events;
 mod placement;
 mod policy;
 mod pool;
+mod size_class;
 
+pub use builder::PoolBuilder;
 pub use policy::Policy;
-pub use pool::{Pool, PoolBuilder};
+pub use pool::Pool;
+pub use size_class::SizeClass;

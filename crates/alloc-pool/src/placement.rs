@@ -45,6 +45,7 @@ pub(crate) struct Area {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Survey {
     pub(crate) bytes: u64,
+    pub(crate) idle: u64,
     pub(crate) largest: u64,
 }
 
@@ -79,6 +80,16 @@ pub(crate) trait Placement: Send + 'static {
 
     /// Takes every free piece of `lane`.
     fn withdraw_lane(&mut self, lane: Lane) -> Vec<Piece>;
+
+    /// Whether it holds more free pieces than a bound of its own allows.
+    fn has_surplus(&self) -> bool {
+        false
+    }
+
+    /// Takes those pieces, from the chosen lanes.
+    fn withdraw_surplus(&mut self, _from: &dyn Fn(Lane) -> bool) -> Vec<(Piece, Lane)> {
+        Vec::new()
+    }
 
     /// Forgets an idle piece whose memory is gone. Returns its region if nothing is left in it.
     fn forget(&mut self, slot: Slot) -> Option<RegionIndex>;

@@ -11,6 +11,11 @@ use millpond_alloc_core::{Error, Facts};
 pub enum Policy {
     /// No pooling: each block is a region, and goes back to the device when it is freed.
     Direct,
+    /// Whole regions, cached by size rounded up to a granularity. It suits a few fixed shapes.
+    Bucket,
+    /// Whole regions, cached by power of two. It suits devices where tensors should not share a
+    /// buffer.
+    Pow2,
     /// The smallest free range that fits, with splitting and merging.
     BestFit,
 }
@@ -18,18 +23,20 @@ pub enum Policy {
 impl Policy {
     /// Every policy, with its default settings.
     pub fn all() -> Vec<Self> {
-        vec![Self::Direct, Self::BestFit]
+        vec![Self::Direct, Self::Bucket, Self::Pow2, Self::BestFit]
     }
 
     /// The policy that suits a device.
-    pub fn default_for(_facts: &Facts) -> Self {
-        Self::BestFit
+    pub fn default_for(facts: &Facts) -> Self {
+        if facts.shares_regions { Self::BestFit } else { Self::Pow2 }
     }
 
     /// The name that [`FromStr`] reads.
     pub fn name(self) -> &'static str {
         match self {
             Self::Direct => "direct",
+            Self::Bucket => "bucket",
+            Self::Pow2 => "pow2",
             Self::BestFit => "best-fit",
         }
     }

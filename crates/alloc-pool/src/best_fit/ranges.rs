@@ -223,10 +223,10 @@ impl Ranges {
     }
 
     pub(super) fn survey(&self, lane: Lane) -> Survey {
-        let sizes = self.free_nodes(lane, 0).into_iter().map(|slot| self.nodes[slot].size);
-        sizes.fold(Survey::default(), |sum, size| Survey {
-            bytes: sum.bytes + size,
-            largest: sum.largest.max(size),
+        self.free_nodes(lane, 0).into_iter().fold(Survey::default(), |sum, slot| Survey {
+            bytes: sum.bytes + self.nodes[slot].size,
+            idle: sum.idle + self.idle_in(slot),
+            largest: sum.largest.max(self.nodes[slot].size),
         })
     }
 }

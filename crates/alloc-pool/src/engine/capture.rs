@@ -39,12 +39,16 @@ impl Captures {
         self.recording.iter().chain(&self.ended)
     }
 
+    pub(super) fn lanes(&self) -> impl Iterator<Item = Lane> {
+        self.all().map(|scope| scope.lane)
+    }
+
     pub(super) fn held_blocks(&self, placement: &impl Placement) -> u64 {
-        self.held.len() as u64 + self.all().map(|s| placement.free_pieces(s.lane)).sum::<u64>()
+        self.held.len() as u64 + self.lanes().map(|l| placement.free_pieces(l)).sum::<u64>()
     }
 
     pub(super) fn held_bytes(&self, placement: &impl Placement) -> u64 {
-        let in_lanes = self.all().map(|scope| placement.survey(scope.lane).bytes);
+        let in_lanes = self.lanes().map(|lane| placement.survey(lane).bytes);
         in_lanes.chain(self.held.iter().map(|(parked, _)| parked.bytes())).sum()
     }
 }

@@ -10,6 +10,7 @@ use millpond_alloc_core::{Error, Fence, Result};
 
 use super::pending::Then;
 use super::{Engine, Turn};
+use crate::events::event;
 use crate::placement::Placement;
 
 /// How often a handler may ask for a retry without having freed anything in this pool. It may
@@ -75,6 +76,8 @@ impl<P: Placement> Engine<P> {
                 Attempt::Hopeless => {}
             }
             let report = self.state().out_of_memory(&self.facts.name, size);
+            let (device, reserved) = (&*report.device, report.stats.reserved);
+            event!(WARN, "out of memory", device = device, size = size, reserved = reserved);
             if !self.handler.as_ref().is_some_and(|handler| handler.call(&report)) {
                 return Err(report.into());
             }

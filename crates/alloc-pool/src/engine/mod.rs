@@ -17,6 +17,7 @@ mod serve;
 mod state;
 mod supply;
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -29,6 +30,7 @@ use millpond_alloc_core::{
 pub(crate) use handler::Handler;
 use state::State;
 
+use crate::events::event;
 use crate::placement::{Placement, Slot, Want};
 
 /// A block's token is its slot, and these flags for the rare blocks that need more at their free.
@@ -40,12 +42,20 @@ mod flag {
     pub(super) const MADE_IN_CAPTURE: u64 = 1 << 35;
 }
 
+/// What a request does that would take the pool past its limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AtLimit {
+    Evict,
+    Fail,
+}
+
 pub(crate) struct Engine<P: Placement> {
     backend: Arc<dyn Backend>,
     /// A copy, so that a hit makes no virtual call.
     facts: Facts,
     owner: Owner,
     handler: Option<Handler>,
+    at_limit: AtLimit,
     /// Whether any capture's scope is open. It is written under the `state` lock.
     recording: AtomicBool,
     state: Mutex<State<P>>,
@@ -53,20 +63,44 @@ pub(crate) struct Engine<P: Placement> {
 }
 
 /// Proof that the `device` lock is held.
-struct Turn<'a>(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'a, ()>);
+struct Turn<'a> {
+    guard: Option<MutexGuard<'a, ()>>,
+    device: &'a str,
+    /// Bytes given back during this turn, which are reported once the lock is free.
+    evicted: Cell<u64>,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.guard = None;
+        if self.evicted.get() > 0 {
+            event!(DEBUG, "evict", device = self.device, bytes = self.evicted.get());
+        }
+    }
+}
 
 impl<P: Placement> Engine<P> {
     pub(crate) fn new(
         backend: Arc<dyn Backend>,
         placement: P,
         handler: Option<Handler>,
+        at_limit: AtLimit,
     ) -> Arc<Self> {
         let mut facts = backend.facts().clone();
         // With sizes this far below 2^64, sums of a few of them cannot overflow.
         facts.max_region = facts.max_region.min(1 << 60) / facts.alignment * facts.alignment;
         let state = Mutex::new(State::new(placement, facts.reuse));
         let (owner, recording) = (Owner::unique(), AtomicBool::new(false));
-        Arc::new(Self { backend, facts, owner, handler, recording, state, device: Mutex::new(()) })
+        Arc::new(Self {
+            backend,
+            facts,
+            owner,
+            handler,
+            at_limit,
+            recording,
+            state,
+            device: Mutex::new(()),
+        })
     }
 
     #[inline]
@@ -75,7 +109,8 @@ impl<P: Placement> Engine<P> {
     }
 
     fn turn(&self) -> Turn<'_> {
-        Turn(self.device.lock().unwrap_or_else(PoisonError::into_inner))
+        let guard = Some(self.device.lock().unwrap_or_else(PoisonError::into_inner));
+        Turn { guard, device: &self.facts.name, evicted: Cell::new(0) }
     }
 
     /// Whether a request needs nothing but a size and a stream.
@@ -86,6 +121,24 @@ impl<P: Placement> Engine<P> {
             && request.align.is_power_of_two()
             && request.label.is_none()
             && !request.long_lived
+    }
+
+    #[inline]
+    fn announce(&self, request: &Request, hit: bool) {
+        let (device, size) = (&*self.facts.name, request.size);
+        if hit {
+            event!(TRACE, "hit", device = device, size = size);
+        } else {
+            event!(DEBUG, "miss", device = device, size = size);
+        }
+        event!(
+            TRACE,
+            "allocate",
+            device = device,
+            size = size,
+            stream = request.stream.id(),
+            label = request.label.as_deref()
+        );
     }
 
     fn count_failure<T>(&self, result: Result<T>) -> Result<T> {
@@ -112,7 +165,10 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
                 let want = Want { size, align: self.facts.alignment, lane };
                 if let Some(piece) = state.placement.take(want) {
                     state.books.allocated(request.size, piece.size);
-                    return Ok(self.block(state, piece, request, 0));
+                    let block = self.block(state, piece, request, 0);
+                    drop(guard);
+                    self.announce(request, true);
+                    return Ok(block);
                 }
             }
         }
@@ -123,6 +179,7 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
         let Some(token) = block.token(self.owner) else {
             return if block.location().is_none() { Ok(()) } else { Err(ForeignBlock::new(block)) };
         };
+        event!(TRACE, "free", device = &*self.facts.name, size = block.size());
         match Slot::try_from(token) {
             Ok(slot) if block.is_unmarked() && self.facts.reuse != Reuse::AfterFence => {
                 self.recycle(slot, block.size(), block.stream());
@@ -153,6 +210,7 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
 
     fn allocate_growable(&self, request: &Request, max_size: u64) -> Result<Block> {
         self.count_failure(self.reserve_growable(request, max_size))
+            .inspect(|_| self.announce(request, false))
     }
 
     fn grow(&self, block: &mut Block, size: u64) -> Result<()> {

@@ -13,7 +13,8 @@ use crate::placement::{Piece, Placement, RegionIndex};
 impl<P: Placement> State<P> {
     #[inline]
     pub(super) fn needs_eviction(&self) -> bool {
-        self.placement.idle() > self.idle_allowed && self.is_calm()
+        (self.placement.idle() > self.idle_allowed || self.placement.has_surplus())
+            && self.is_calm()
     }
 }
 
@@ -55,7 +56,7 @@ impl<P: Placement> Engine<P> {
         drop(range);
         let mut state = self.state();
         state.unbook_leaving(piece.size);
-        state.note_released(piece.size);
+        state.note_released(turn, piece.size);
         drop(state);
         self.forget(turn, piece, 0);
         Ok(())
@@ -70,7 +71,7 @@ impl<P: Placement> Engine<P> {
     }
 
     /// Releases a region that nothing refers to, and with it `leaving` pending bytes.
-    pub(super) fn release_region(&self, _: &Turn<'_>, index: RegionIndex, leaving: u64) {
+    pub(super) fn release_region(&self, turn: &Turn<'_>, index: RegionIndex, leaving: u64) {
         let region = self.state().regions.remove(index);
         if let Some(region) = region {
             // SAFETY: no piece of it is left, and the fences of those that were have passed.
@@ -79,7 +80,7 @@ impl<P: Placement> Engine<P> {
         let mut state = self.state();
         state.books.device_calls += 1;
         state.unbook_leaving(leaving);
-        state.note_released(leaving);
+        state.note_released(turn, leaving);
     }
 
     /// Starts the oldest idle memory back to the device, until both caps hold. Never waits.
@@ -90,10 +91,12 @@ impl<P: Placement> Engine<P> {
             return Ok(());
         }
         state.note_caps();
-        let over_cache =
-            state.placement.idle().saturating_sub(state.max_cached.unwrap_or(u64::MAX));
-        let excess = over_cache.max(state.over_limit());
-        let oldest = if excess > 0 { state.withdraw_idle(excess, |_| true) } else { Vec::new() };
+        let mut oldest = state.withdraw_surplus();
+        let surplus = oldest.iter().map(|(piece, _)| piece.size).sum();
+        let excess = state.over_cache().max(state.over_limit().saturating_sub(surplus));
+        if excess > 0 {
+            oldest.extend(state.withdraw_idle(excess, |_| true));
+        }
         drop(state);
         let settled = self.settle(turn, oldest, Then::Release);
         self.state().note_caps();
@@ -170,6 +173,12 @@ impl<P: Placement> Engine<P> {
 }
 
 impl<P> State<P> {
+    fn note_released(&mut self, turn: &Turn<'_>, bytes: u64) {
+        self.books.released(bytes);
+        self.released = self.released.wrapping_add(bytes);
+        turn.evicted.set(turn.evicted.get() + bytes);
+    }
+
     fn unbook_leaving(&mut self, bytes: u64) {
         self.books.pending -= bytes;
         self.pending.leaving -= bytes;

@@ -81,13 +81,18 @@ impl<P: Placement> Engine<P> {
         }
         let want = self.want(&mut state, request, align)?;
         if let Some(piece) = state.take_cached(want, request) {
-            return Ok((self.hand_out(&mut state, piece, request, 0), Fresh::new()));
+            let block = self.hand_out(&mut state, piece, request, 0);
+            drop(state);
+            self.announce(request, true);
+            return Ok((block, Fresh::new()));
         }
         drop(state);
         let mut shed = false;
-        self.climb(request.size, |turn, gathered| {
+        let (block, fresh, hit) = self.climb(request.size, |turn, gathered| {
             self.attempt(turn, request, align, gathered, &mut shed)
-        })
+        })?;
+        self.announce(request, hit);
+        Ok((block, fresh))
     }
 
     /// The lane is looked up afresh under each hold of the lock, since lanes come and go.
@@ -100,6 +105,7 @@ impl<P: Placement> Engine<P> {
         Ok(Want { size: state.placement.round(request.size), align, lane })
     }
 
+    /// One try at a block. It comes with its fresh bytes, and with whether it was a hit.
     fn attempt(
         &self,
         turn: &Turn<'_>,
@@ -107,7 +113,7 @@ impl<P: Placement> Engine<P> {
         align: u64,
         gathered: bool,
         shed: &mut bool,
-    ) -> Result<Attempt<(Block, Fresh)>> {
+    ) -> Result<Attempt<(Block, Fresh, bool)>> {
         let mut state = self.state();
         let want = self.want(&mut state, request, align)?;
         let apart = self.sets_apart(&mut state, request);
@@ -135,7 +141,7 @@ impl<P: Placement> Engine<P> {
                 // Spare ranges merge with nothing, so leaving them would fragment the pool.
                 state.move_lane(SPARE, want.lane);
             }
-            (self.hand_out(&mut state, piece, request, 0), fresh)
+            (self.hand_out(&mut state, piece, request, 0), fresh, cached.is_some())
         }))
     }
 

@@ -116,12 +116,18 @@ impl<P: Placement> State<P> {
     pub(super) fn note_caps(&mut self) {
         let cap = if self.over_limit() > 0 { Some(0) } else { self.max_cached };
         self.placement.count_idle(cap.is_some());
-        self.idle_allowed = cap.unwrap_or(u64::MAX);
+        self.idle_allowed = cap.map_or(u64::MAX, |cap| cap.saturating_add(self.held_idle()));
     }
 
-    pub(super) fn note_released(&mut self, bytes: u64) {
-        self.books.released(bytes);
-        self.released = self.released.wrapping_add(bytes);
+    /// Idle bytes beyond `max_cached`.
+    pub(super) fn over_cache(&self) -> u64 {
+        let Some(cap) = self.max_cached else { return 0 };
+        (self.placement.idle() - self.held_idle()).saturating_sub(cap)
+    }
+
+    /// What the placement counts as idle, though a capture holds it.
+    fn held_idle(&self) -> u64 {
+        self.captures.lanes().map(|lane| self.placement.survey(lane).idle).sum()
     }
 
     /// Moves all free memory of one lane to another. The caller knows that to be safe.
@@ -141,6 +147,11 @@ impl<P: Placement> State<P> {
         let from = |lane| lanes.is_cached(lane) && chosen(lanes.stream(lane));
         let pieces = self.placement.withdraw_idle(bytes, &from);
         pieces.into_iter().map(|(piece, lane)| (piece, lanes.stream(lane))).collect()
+    }
+
+    pub(super) fn withdraw_surplus(&mut self) -> Withdrawn {
+        let pieces = self.placement.withdraw_surplus(&|lane| self.lanes.is_cached(lane));
+        pieces.into_iter().map(|(piece, lane)| (piece, self.lanes.stream(lane))).collect()
     }
 
     /// The cached lanes that hold anything.

@@ -6,7 +6,7 @@ use super::ladder::Attempt;
 use super::lanes::SPARE;
 use super::pending::Then;
 use super::serve::Fresh;
-use super::{Engine, Turn};
+use super::{AtLimit, Engine, Turn};
 use crate::best_fit::{Ranges, Window};
 use crate::placement::{Lane, Piece, Placement, Want};
 
@@ -68,7 +68,9 @@ impl<P: Placement> Engine<P> {
         let wished =
             state.placement.region_size(want.size, state.books.reserved(), state.regions.len());
         drop(state);
-        if want.size > room {
+        if want.size > room && self.at_limit == AtLimit::Fail {
+            return Ok(Attempt::Short(want.size - room));
+        } else if want.size > room {
             return self.make_room(turn, want.size - room);
         }
         let size = (wished.min(room).min(self.facts.max_region) / grain * grain).max(want.size);

@@ -1,0 +1,16 @@
+//! `tracing` events, which compile to nothing without the feature.
+//!
+//! A subscriber is user code, so no event is sent under a lock.
+
+macro_rules! event {
+    ($level:ident, $name:literal, $($field:ident = $value:expr),*) => {{
+        #[cfg(feature = "tracing")]
+        tracing::event!(name: $name, target: "millpond", tracing::Level::$level, $($field = $value,)* $name);
+        #[cfg(not(feature = "tracing"))]
+        if false {
+            $(let _ = &$value;)*
+        }
+    }};
+}
+
+pub(crate) use event;

@@ -1,0 +1,150 @@
+//! A pool's settings, and their defaults.
+
+use std::sync::Arc;
+
+use millpond_alloc_core::{Backend, Direct, Error, OutOfMemory, Result};
+
+use crate::best_fit::BestFit;
+use crate::engine::{AtLimit, Engine, Handler};
+use crate::size_class::{Rounding, SizeClasses};
+use crate::{Policy, Pool};
+
+/// Sets up a [`Pool`]. Nothing is reserved until the first allocation.
+#[derive(Debug)]
+#[must_use]
+pub struct PoolBuilder {
+    backend: Arc<dyn Backend>,
+    policy: Option<Policy>,
+    limit: Option<u64>,
+    max_cached: Option<u64>,
+    handler: Option<Handler>,
+    granularity: Option<u64>,
+    steps: Option<u32>,
+    max_blocks: Option<usize>,
+    at_limit: Option<AtLimit>,
+}
+
+impl PoolBuilder {
+    pub(crate) fn new(backend: Arc<dyn Backend>) -> Self {
+        Self {
+            backend,
+            policy: None,
+            limit: None,
+            max_cached: None,
+            handler: None,
+            granularity: None,
+            steps: None,
+            max_blocks: None,
+            at_limit: None,
+        }
+    }
+
+    /// Chooses how memory is reused.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        self.policy = Some(policy);
+        self
+    }
+
+    /// Bounds the bytes taken from the device.
+    pub fn limit(mut self, bytes: u64) -> Self {
+        self.limit = Some(bytes);
+        self
+    }
+
+    /// Bounds the bytes kept in whole idle regions or pages; the oldest go first. The default is
+    /// 256 MiB for [`Policy::Bucket`], 1 GiB for [`Policy::Pow2`], and otherwise no bound.
+    pub fn max_cached(mut self, bytes: u64) -> Self {
+        self.max_cached = Some(bytes);
+        self
+    }
+
+    /// Calls `handler` when the pool has tried everything else. If it returns `true`, having
+    /// freed something, the request is tried again.
+    ///
+    /// It runs on the thread that asked, under no lock, and may use the pool. A panic in it counts
+    /// as `false`. A handler that owns a clone of its pool keeps that pool alive for ever.
+    pub fn on_out_of_memory(
+        mut self,
+        handler: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.handler = Some(Handler::new(handler));
+        self
+    }
+
+    /// For [`Policy::Bucket`]: what sizes are rounded up to a multiple of. The default is 64.
+    pub fn granularity(mut self, bytes: u64) -> Self {
+        self.granularity = Some(bytes);
+        self
+    }
+
+    /// For [`Policy::Pow2`]: how many [classes](crate::SizeClass::pow2_steps) lead from each power
+    /// to the next. The default is 1, or 8 on a device whose default policy this is.
+    pub fn steps(mut self, steps: u32) -> Self {
+        self.steps = Some(steps);
+        self
+    }
+
+    /// For both size-class policies: how many blocks of one class a stream may cache. The default
+    /// is 64 for [`Policy::Bucket`], and no bound for [`Policy::Pow2`].
+    pub fn max_blocks_per_class(mut self, blocks: usize) -> Self {
+        self.max_blocks = Some(blocks);
+        self
+    }
+
+    /// For both size-class policies: whether a request that would pass the limit evicts cached
+    /// blocks, as it does by default, or fails and leaves the cache alone.
+    pub fn evict_at_limit(mut self, evict: bool) -> Self {
+        self.at_limit = Some(if evict { AtLimit::Evict } else { AtLimit::Fail });
+        self
+    }
+
+    /// Makes the pool. A setting that its policy has no use for is an error.
+    pub fn build(self) -> Result<Pool> {
+        let backend = self.backend.clone();
+        let facts = backend.facts();
+        let policy = self.policy.unwrap_or_else(|| Policy::default_for(facts));
+        self.check_settings(policy)?;
+        let Self { handler, max_blocks, .. } = self;
+        let at_limit = self.at_limit.unwrap_or(AtLimit::Evict);
+        let size_classes = |rounding, default_blocks, handler| {
+            let classes = SizeClasses::new(facts, rounding, max_blocks.unwrap_or(default_blocks));
+            Pool::from_allocator(Engine::new(backend.clone(), classes, handler, at_limit))
+        };
+        let (pool, default_cache) = match policy {
+            Policy::Direct => (Pool::from_allocator(Direct::new(&backend)), None),
+            Policy::Bucket => {
+                let rounding = Rounding::bucket(self.granularity.unwrap_or(64))?;
+                (size_classes(rounding, 64, handler), Some(256 << 20))
+            }
+            Policy::Pow2 => {
+                let steps = self.steps.unwrap_or(if facts.shares_regions { 1 } else { 8 });
+                (size_classes(Rounding::pow2(steps)?, usize::MAX, handler), Some(1 << 30))
+            }
+            Policy::BestFit => {
+                let best_fit = BestFit::new(facts, backend.paging().map(|p| p.page_size()));
+                let engine = Engine::new(backend.clone(), best_fit, handler, at_limit);
+                (Pool::from_allocator(engine), None)
+            }
+        };
+        pool.set_limit(self.limit)?;
+        pool.set_max_cached(self.max_cached.or(default_cache))?;
+        Ok(pool)
+    }
+
+    fn check_settings(&self, policy: Policy) -> Result<()> {
+        let has_classes = matches!(policy, Policy::Bucket | Policy::Pow2);
+        let settings = [
+            ("on_out_of_memory", self.handler.is_some(), policy != Policy::Direct),
+            ("granularity", self.granularity.is_some(), policy == Policy::Bucket),
+            ("steps", self.steps.is_some(), policy == Policy::Pow2),
+            ("max_blocks_per_class", self.max_blocks.is_some(), has_classes),
+            ("evict_at_limit", self.at_limit.is_some(), has_classes),
+        ];
+        match settings.into_iter().find(|&(_, set, applies)| set && !applies) {
+            Some((name, ..)) => {
+                Err(Error::Invalid(format!("the {policy} pool has no setting `{name}`")))
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! Size classes: whole regions, cached by their rounded size.
+#![forbid(unsafe_code)]
+
+mod class;
+mod recency;
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasherDefault, Hasher};
+
+use millpond_alloc_core::Facts;
+
+pub(crate) use class::Rounding;
+pub use class::SizeClass;
+use recency::Recency;
+
+use crate::placement::{Area, Lane, Piece, Placement, RegionIndex, Slot, Survey, Want};
+
+/// A size and an alignment.
+type Key = (u64, u64);
+
+#[derive(Debug, Default)]
+struct Class {
+    key: Key,
+    /// Free or not. The class is forgotten with its last one, which bounds the bookkeeping.
+    regions: u64,
+    /// Its free regions in each lane, oldest first.
+    free: Vec<VecDeque<Slot>>,
+}
+
+/// A region's slot is its index.
+#[derive(Clone, Copy, Debug, Default)]
+struct Entry {
+    class: u32,
+    /// The lane that it was last freed in.
+    lane: Lane,
+}
+
+#[derive(Debug)]
+pub(crate) struct SizeClasses {
+    rounding: Rounding,
+    alignment: u64,
+    largest: u64,
+    max_blocks: usize,
+    by_key: HashMap<Key, u32, BuildHasherDefault<KeyHasher>>,
+    classes: Vec<Class>,
+    unused_classes: Vec<u32>,
+    entries: Vec<Entry>,
+    recency: Recency,
+    idle: u64,
+    /// Classes and lanes that have gone over `max_blocks`.
+    crowded: Vec<(u32, Lane)>,
+}
+
+impl SizeClasses {
+    pub(crate) fn new(facts: &Facts, rounding: Rounding, max_blocks: usize) -> Self {
+        Self {
+            rounding,
+            alignment: facts.alignment,
+            largest: facts.max_region.min(1 << 60) / facts.alignment * facts.alignment,
+            max_blocks,
+            by_key: HashMap::default(),
+            classes: Vec::new(),
+            unused_classes: Vec::new(),
+            entries: Vec::new(),
+            recency: Recency::default(),
+            idle: 0,
+            crowded: Vec::new(),
+        }
+    }
+
+    /// Takes the oldest free region of a class and lane.
+    fn take_oldest(&mut self, class: u32, lane: Lane) -> Option<(Piece, Lane)> {
+        let slot = self.classes[class as usize].free.get_mut(lane as usize)?.pop_front()?;
+        let piece = self.piece(slot);
+        self.recency.remove(slot);
+        self.idle -= piece.size;
+        Some((piece, lane))
+    }
+
+    fn free_in(&self, lane: Lane) -> impl Iterator<Item = (u64, u64)> {
+        let stocked =
+            self.classes.iter().filter_map(move |c| Some((c, c.free.get(lane as usize)?)));
+        stocked.filter(|(_, free)| !free.is_empty()).map(|(c, free)| (c.key.0, free.len() as u64))
+    }
+}
+
+impl Placement for SizeClasses {
+    const SPLITS: bool = false;
+
+    #[inline]
+    fn round(&self, size: u64) -> u64 {
+        // A request that the device can hold must not fail because its class is too large.
+        let class = self.rounding.round(size).map_or(self.largest, |class| class.min(self.largest));
+        (class + self.alignment - 1) & !(self.alignment - 1)
+    }
+
+    #[inline(always)]
+    fn take(&mut self, want: Want) -> Option<Piece> {
+        let class = &mut self.classes[*self.by_key.get(&(want.size, want.align))? as usize];
+        let slot = class.free.get_mut(want.lane as usize)?.pop_back()?;
+        self.recency.remove(slot);
+        self.idle -= want.size;
+        Some(Piece { slot, region: slot, offset: 0, size: want.size })
+    }
+
+    #[inline(always)]
+    fn put(&mut self, slot: Slot, lane: Lane) -> u64 {
+        let entry = &mut self.entries[slot as usize];
+        entry.lane = lane;
+        let class = &mut self.classes[entry.class as usize];
+        if class.free.len() <= lane as usize {
+            class.free.resize_with(lane as usize + 1, VecDeque::new);
+        }
+        let free = &mut class.free[lane as usize];
+        free.push_back(slot);
+        if free.len() - 1 == self.max_blocks {
+            self.crowded.push((entry.class, lane));
+        }
+        self.recency.push(slot);
+        self.idle += class.key.0;
+        class.key.0
+    }
+
+    fn piece(&self, slot: Slot) -> Piece {
+        let size = self.classes[self.entries[slot as usize].class as usize].key.0;
+        Piece { slot, region: slot, offset: 0, size }
+    }
+
+    fn region_size(&self, need: u64, _: u64, _: u64) -> u64 {
+        need
+    }
+
+    fn add_region(&mut self, area: Area, want: Want) -> Piece {
+        let key = (want.size, want.align);
+        let class = *self.by_key.entry(key).or_insert_with(|| {
+            self.unused_classes.pop().unwrap_or_else(|| {
+                self.classes.push(Class::default());
+                self.classes.len() as u32 - 1
+            })
+        });
+        self.classes[class as usize].key = key;
+        self.classes[class as usize].regions += 1;
+        let index = area.index as usize;
+        self.entries.resize(self.entries.len().max(index + 1), Entry::default());
+        self.entries[index].class = class;
+        self.recency.admit(area.index);
+        self.piece(area.index)
+    }
+
+    fn withdraw_idle(&mut self, bytes: u64, from: &dyn Fn(Lane) -> bool) -> Vec<(Piece, Lane)> {
+        let mut total = 0;
+        let oldest = self.recency.oldest_first().map(|slot| self.entries[slot as usize]);
+        let chosen = oldest.filter(|entry| from(entry.lane)).take_while(|entry| {
+            let before = total;
+            total += self.classes[entry.class as usize].key.0;
+            before < bytes
+        });
+        let chosen: Vec<_> = chosen.collect();
+        chosen.into_iter().filter_map(|entry| self.take_oldest(entry.class, entry.lane)).collect()
+    }
+
+    fn withdraw_lane(&mut self, lane: Lane) -> Vec<Piece> {
+        let all = self.withdraw_idle(u64::MAX, &|other| other == lane);
+        all.into_iter().map(|(piece, _)| piece).collect()
+    }
+
+    #[inline]
+    fn has_surplus(&self) -> bool {
+        !self.crowded.is_empty()
+    }
+
+    fn withdraw_surplus(&mut self, from: &dyn Fn(Lane) -> bool) -> Vec<(Piece, Lane)> {
+        let mut surplus = Vec::new();
+        for (class, lane) in std::mem::take(&mut self.crowded) {
+            let free = self.classes[class as usize].free.get(lane as usize).filter(|_| from(lane));
+            for _ in self.max_blocks..free.map_or(0, VecDeque::len) {
+                surplus.extend(self.take_oldest(class, lane));
+            }
+        }
+        surplus
+    }
+
+    fn forget(&mut self, slot: Slot) -> Option<RegionIndex> {
+        let index = self.entries[slot as usize].class;
+        let class = &mut self.classes[index as usize];
+        class.regions -= 1;
+        if class.regions == 0 {
+            self.by_key.remove(&std::mem::take(class).key);
+            self.unused_classes.push(index);
+        }
+        Some(slot)
+    }
+
+    #[inline]
+    fn idle(&self) -> u64 {
+        self.idle
+    }
+
+    fn free_pieces(&self, lane: Lane) -> u64 {
+        self.free_in(lane).map(|(_, count)| count).sum()
+    }
+
+    fn survey(&self, lane: Lane) -> Survey {
+        let bytes = self.free_in(lane).map(|(size, count)| size * count).sum();
+        let largest = self.free_in(lane).map(|(size, _)| size).max().unwrap_or(0);
+        Survey { bytes, idle: bytes, largest }
+    }
+
+    fn verify(&self) -> Result<u64, String> {
+        let mut by_age = HashMap::<(u32, Lane), Vec<Slot>>::new();
+        for slot in self.recency.oldest_first() {
+            let Entry { class, lane } = self.entries[slot as usize];
+            by_age.entry((class, lane)).or_default().push(slot);
+        }
+        let mut idle = 0;
+        for (index, class) in (0..).zip(&self.classes) {
+            if (class.regions > 0) != (self.by_key.get(&class.key) == Some(&index)) {
+                return Err(format!("the class {:?} is misfiled", class.key));
+            }
+            for (lane, free) in (0..).zip(&class.free) {
+                if *free != by_age.remove(&(index, lane)).unwrap_or_default() {
+                    return Err(format!("the class {:?} disagrees with the ages", class.key));
+                }
+                idle += class.key.0 * free.len() as u64;
+            }
+        }
+        if idle != self.idle || !by_age.is_empty() {
+            return Err("the count of idle bytes is wrong".into());
+        }
+        Ok(self.classes.iter().map(|class| class.key.0 * class.regions).sum())
+    }
+}
+
+/// One multiplication a word. The standard hasher alone would cost more than the rest of a hit.
+#[derive(Debug, Default)]
+struct KeyHasher(u64);
+
+impl Hasher for KeyHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+    }
+
+    #[inline]
+    fn write_u64(&mut self, word: u64) {
+        // Sizes end in zero bits, so the high half of the product is folded into the low.
+        let product = u128::from(self.0 ^ word) * 0x9e37_79b9_7f4a_7c15;
+        self.0 = product as u64 ^ (product >> 64) as u64;
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
