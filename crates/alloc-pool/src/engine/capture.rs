@@ -23,6 +23,9 @@ pub(super) struct Captures {
     ended: Vec<Scope>,
     /// Other freed blocks, each with the captures that hold it.
     held: Vec<(Parked, Vec<CaptureId>)>,
+    /// Other streams that dropped captures were launched on. A block that outlives its capture
+    /// waits for them all, which spares us a record of every capture that there ever was.
+    pub(super) launched_on: Vec<Stream>,
 }
 
 impl Captures {
@@ -63,14 +66,17 @@ impl<P: Placement> State<P> {
     /// Keeps a freed block for those of `captures` that still exist, or else gives it back.
     pub(super) fn hold(
         &mut self,
-        parked: Parked,
+        mut parked: Parked,
         mut captures: Vec<CaptureId>,
         made_inside: bool,
     ) -> Option<Parked> {
         let own_scope = self.captures.recording.iter().find(|scope| captures == [scope.id]);
         let reusable = made_inside && parked.unfenced.is_empty() && parked.fences.is_empty();
         let lane = own_scope.filter(|_| reusable).map(|scope| scope.lane);
-        captures.retain(|&id| self.captures.all().any(|scope| scope.id == id));
+        let dropped = |id: &mut CaptureId| !self.captures.all().any(|scope| scope.id == *id);
+        if captures.extract_if(.., dropped).count() > 0 {
+            add_streams(&mut parked.unfenced, &self.captures.launched_on);
+        }
         if captures.is_empty() {
             return Some(parked);
         }
@@ -115,6 +121,8 @@ impl<P: Placement> Engine<P> {
         let mut state = self.state();
         let Some(at) = state.captures.ended.iter().position(|scope| scope.id == id) else { return };
         let scope = state.captures.ended.swap_remove(at);
+        let others: Vec<_> = streams.iter().copied().filter(|&s| s != scope.stream).collect();
+        add_streams(&mut state.captures.launched_on, &others);
         let inside = state.placement.withdraw_lane(scope.lane);
         state.lanes.close(scope.lane);
         let home = state.lanes.home(scope.stream, false);
@@ -122,8 +130,7 @@ impl<P: Placement> Engine<P> {
         freed.retain(|parked| !parked.pieces.is_empty());
         for (parked, holders) in &mut state.captures.held {
             if holders.extract_if(.., |holder| *holder == id).count() > 0 {
-                let new: Vec<_> = streams.iter().filter(|s| !parked.unfenced.contains(s)).collect();
-                parked.unfenced.extend(new);
+                add_streams(&mut parked.unfenced, streams);
             }
         }
         let unheld = state.captures.held.extract_if(.., |(_, holders)| holders.is_empty());
@@ -138,5 +145,13 @@ impl<P: Placement> Engine<P> {
             let _ = self.fence(parked);
         }
         self.catch_up();
+    }
+}
+
+fn add_streams(set: &mut Vec<Stream>, streams: &[Stream]) {
+    for stream in streams {
+        if !set.contains(stream) {
+            set.push(*stream);
+        }
     }
 }

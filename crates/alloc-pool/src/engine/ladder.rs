@@ -17,6 +17,9 @@ use crate::placement::Placement;
 /// have freed another pool's memory on the same device, which we cannot see.
 const BLIND_RETRIES: u32 = 3;
 
+/// How often one request gathers, if other threads keep taking what it gathered.
+const GATHERS: u32 = 8;
+
 /// How one try at getting memory ended.
 pub(super) enum Attempt<T> {
     Done(T),
@@ -48,28 +51,42 @@ impl<P: Placement> Engine<P> {
     pub(super) fn climb<T>(
         &self,
         size: u64,
+        attempt: impl FnMut(&Turn<'_>, bool) -> Result<Attempt<T>>,
+    ) -> Result<T> {
+        let result = self.try_each_step(size, attempt);
+        // Reclaimed blocks may have taken the cache past its cap, whatever the outcome.
+        self.evict_if_needed();
+        result
+    }
+
+    fn try_each_step<T>(
+        &self,
+        size: u64,
         mut attempt: impl FnMut(&Turn<'_>, bool) -> Result<Attempt<T>>,
     ) -> Result<T> {
-        let (mut gathered, mut blind_retries) = (false, 0);
+        let (mut gathers, mut blind_retries) = (0, 0);
+        let mut last_seen = None;
+        // True the first time, and then whenever other threads were served in between.
+        let mut pool_changed = || {
+            let now = Some(self.state().books.stats().allocations);
+            std::mem::replace(&mut last_seen, now) != now
+        };
         loop {
             let turn = self.turn();
             self.reclaim(&turn)?;
-            let outcome = attempt(&turn, gathered)?;
+            let outcome = attempt(&turn, gathers > 0)?;
             drop(turn);
             match outcome {
-                Attempt::Done(value) => {
-                    // Reclaimed blocks may have taken the cache past its cap.
-                    self.evict_if_needed();
-                    return Ok(value);
-                }
+                Attempt::Done(value) => return Ok(value),
                 Attempt::Again => continue,
                 Attempt::After(fence) => {
                     self.wait(fence)?;
                     continue;
                 }
                 Attempt::Short(bytes) if self.wait_for(bytes)? => continue,
-                Attempt::Short(_) if !std::mem::replace(&mut gathered, true) => {
-                    self.gather(&self.turn(), 2)?;
+                Attempt::Short(_) if gathers < GATHERS && (pool_changed() || gathers == 0) => {
+                    gathers += 1;
+                    self.gather(&self.turn(), 1)?;
                     continue;
                 }
                 Attempt::Short(_) => self.release_spare()?,
@@ -86,7 +103,7 @@ impl<P: Placement> Engine<P> {
             if blind_retries > BLIND_RETRIES {
                 return Err(report.into());
             }
-            gathered = false;
+            gathers = 0;
         }
     }
 

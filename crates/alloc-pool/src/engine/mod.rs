@@ -239,7 +239,7 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
         self.release_all()?;
         let mut state = self.state();
         state.books.reset_counters();
-        state.trim_at_thaw = state.frozen;
+        state.trim_at_thaw = !state.is_calm();
         Ok(())
     }
 

@@ -20,7 +20,7 @@ pub(super) enum Then {
     Spare,
     /// Back to the device. The pieces are idle.
     Release,
-    /// Back to the device with its address range. The piece is a growable block.
+    /// Back to the device with its address range. The piece is a growable block, or empty.
     ReleaseRange,
 }
 
@@ -198,7 +198,11 @@ impl<P: Placement> Engine<P> {
         let state = self.state();
         let lanes = state.lanes.cached().filter(|&lane| lane != MAIN);
         let lanes: Vec<_> = lanes.filter_map(|l| Some((l, state.lanes.stream(l)?))).collect();
+        let launched_on = state.captures.launched_on.clone();
         drop(state);
+        for stream in launched_on.into_iter().filter(|&stream| self.backend.is_finished(stream)) {
+            self.state().captures.launched_on.retain(|&other| other != stream);
+        }
         for (lane, stream) in lanes {
             if self.backend.is_finished(stream) {
                 let mut state = self.state();

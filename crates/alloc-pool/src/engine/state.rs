@@ -71,7 +71,7 @@ pub(super) struct State<P> {
     /// Bytes ever given back, from which `trim` tells its own share.
     pub(super) released: u64,
     pub(super) frozen: bool,
-    /// A `reset` came while frozen, and could not drop the cache.
+    /// A `reset` came during a freeze or a capture's scope, and could not drop the cache.
     pub(super) trim_at_thaw: bool,
 }
 

@@ -4,7 +4,7 @@ use millpond_alloc_core::{Error, Paging, Region, Result};
 
 use super::ladder::Attempt;
 use super::lanes::SPARE;
-use super::pending::Then;
+use super::pending::{Parked, Then};
 use super::serve::Fresh;
 use super::{AtLimit, Engine, Turn};
 use crate::best_fit::{Ranges, Window};
@@ -95,6 +95,12 @@ impl<P: Placement> Engine<P> {
         if let Some(window) = claimed {
             return self.back_window(turn, window, fresh);
         }
+        let state = self.state();
+        if !state.is_calm() && want.size > state.room(self.facts.total) {
+            // No page can move now, so a new range would stay empty.
+            return Ok(Attempt::Short(want.size));
+        }
+        drop(state);
         let paging = self.paging()?;
         let page = paging.page_size();
         let need = (want.size + want.align.saturating_sub(page)).next_multiple_of(page);
@@ -128,8 +134,11 @@ impl<P: Placement> Engine<P> {
         let outcome = backed.and_then(|()| self.make_room(turn, window.missing()));
         let abandon = |ranges: &mut Ranges| ranges.abandon(window, SPARE);
         let emptied = self.state().placement.ranges().and_then(abandon);
-        if let Some(range) = emptied {
-            self.release_region(turn, range, 0);
+        if let Some(region) = emptied {
+            // Even bare addresses go back only outside a capture's scope.
+            let range = vec![Piece { slot: region, region, offset: 0, size: 0 }];
+            self.state().pending.due.push(Parked::new(range, Then::ReleaseRange, Vec::new()));
+            self.release_due(turn)?;
         }
         outcome
     }

@@ -1,0 +1,206 @@
+//! Bad requests, awkward handlers and odd orders of dropping.
+
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use millpond_alloc_core::{
+    Allocator, Backend, Block, Capture, Error, ForeignBlock, Request, Result, Stats, Stream,
+};
+use millpond_alloc_pool::{Policy, Pool};
+
+use crate::support::*;
+
+#[test]
+fn absurd_requests_reach_no_device() -> Result<()> {
+    each(
+        Policy::all(),
+        |device| device,
+        |pool, device, _| {
+            for size in [u64::MAX, u64::MAX - 255, (1 << 63) + 1] {
+                assert!(matches!(take(pool, size), Err(Error::TooLarge { .. })));
+                assert!(pool.allocate_growable(&Request::new(1), size).is_err());
+            }
+            for align in [0, 3, 1 << 63] {
+                assert!(matches!(
+                    pool.allocate(&Request::new(1).align(align)),
+                    Err(Error::Invalid(_))
+                ));
+            }
+            assert_eq!(device.counts().calls, 0);
+            cycle(pool, KIB)
+        },
+    )
+}
+
+#[test]
+fn another_pools_block_is_refused() -> Result<()> {
+    each(
+        Policy::all(),
+        |device| device,
+        |pool, _, policy| {
+            let other = Pool::builder(null().build()?).policy(policy).build()?;
+            let (own, block) = (take(&other, KIB)?, take(pool, KIB)?);
+            let block = other.deallocate(block).expect_err("a foreign block").into_block();
+            assert_eq!((pool.stats().active, other.stats().active), (1, 1));
+            free(&other, [own])?;
+            other.verify()?;
+            free(pool, [block])
+        },
+    )
+}
+
+#[test]
+fn an_empty_block_does_not_hold_up_a_reset() -> Result<()> {
+    each(
+        Policy::all(),
+        |device| device,
+        |pool, device, _| {
+            cycle(pool, 0)?;
+            pool.reset()?;
+            assert_eq!(device.counts().calls, 0);
+            Ok(())
+        },
+    )
+}
+
+#[derive(Debug)]
+struct Adaptor(Pool);
+
+// SAFETY: it only forwards.
+unsafe impl Allocator for Adaptor {
+    fn backend(&self) -> &Arc<dyn Backend> {
+        self.0.backend()
+    }
+
+    fn allocate(&self, request: &Request) -> Result<Block> {
+        self.0.allocate(request)
+    }
+
+    fn deallocate(&self, block: Block) -> Result<(), ForeignBlock> {
+        self.0.deallocate(block)
+    }
+
+    fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+
+    fn upstream(&self) -> Option<&dyn Allocator> {
+        Some(&*self.0)
+    }
+}
+
+#[test]
+fn freeze_and_reset_reach_through_an_adaptor() -> Result<()> {
+    each(
+        Policy::all(),
+        |device| device,
+        |pool, device, _| {
+            let adaptor = Adaptor(pool.clone());
+            let block = take(pool, MIB)?;
+            adaptor.freeze()?;
+            assert!(matches!(take(pool, KIB), Err(Error::Frozen)));
+            assert!(matches!(adaptor.reset(), Err(Error::Busy { active: 1 })));
+            free(pool, [block])?;
+            adaptor.reset()?;
+            assert!(pool.is_frozen());
+            assert_eq!((pool.stats().allocations, device.counts().releases), (0, 0));
+            adaptor.unfreeze();
+            assert_eq!(device.counts().reserved, 0);
+            Ok(())
+        },
+    )
+}
+
+#[test]
+fn a_reset_inside_a_capture_drops_the_cache_when_the_scope_ends() -> Result<()> {
+    each(
+        pools(),
+        |device| device,
+        |pool, device, _| {
+            cycle(pool, MIB)?;
+            let mut capture = Capture::begin(pool, Stream::DEFAULT)?;
+            pool.reset()?;
+            assert_eq!(device.counts().releases, 0);
+            capture.end();
+            assert_eq!(device.counts().reserved, 0);
+            Ok(())
+        },
+    )
+}
+
+#[test]
+fn a_handler_may_free_read_allocate_and_panic() -> Result<()> {
+    for policy in pools() {
+        let victim = Arc::new(Mutex::new(None::<(Pool, Block)>));
+        let shared = victim.clone();
+        let builder = Pool::builder(null().build()?).policy(policy).limit(8 * MIB);
+        let pool = builder
+            .on_out_of_memory(move |report| {
+                let victim = shared.lock().expect("not poisoned").take();
+                let (pool, block) = victim.expect("nothing is left to free");
+                assert_eq!(pool.stats().live, report.stats.live);
+                assert_out_of_memory(take(&pool, 8 * MIB));
+                pool.deallocate(block).is_ok()
+            })
+            .build()?;
+        *victim.lock().expect("not poisoned") = Some((pool.clone(), take(&pool, 8 * MIB)?));
+        let block = take(&pool, 8 * MIB)?;
+        assert_out_of_memory(take(&pool, 8 * MIB));
+        free(&pool, [block])?;
+        cycle(&pool, 8 * MIB)?;
+        pool.verify()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_handler_that_never_helps_is_given_up_on() -> Result<()> {
+    for policy in pools() {
+        let calls = Arc::new(AtomicU32::new(0));
+        let counter = calls.clone();
+        let builder = Pool::builder(null().build()?).policy(policy).limit(MIB);
+        let pool =
+            builder.on_out_of_memory(move |_| counter.fetch_add(1, Relaxed) < 100).build()?;
+        assert_out_of_memory(take(&pool, GIB));
+        assert!((1..10).contains(&calls.load(Relaxed)));
+    }
+    Ok(())
+}
+
+/// Owns a block and keeps its pool alive.
+struct Guard(Pool, Option<Block>);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        free(&self.0, self.1.take()).expect("its own block");
+    }
+}
+
+#[test]
+fn handles_drop_in_any_order_and_in_a_thread_local() -> Result<()> {
+    thread_local!(static KEPT: RefCell<Vec<Box<dyn Send>>> = const { RefCell::new(Vec::new()) });
+    for policy in Policy::all() {
+        for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+            let device = null().manual_fences().build()?;
+            let pool = Pool::builder(&device).policy(policy).build()?;
+            let guard = Guard(pool.clone(), Some(take(&pool, MIB)?));
+            let mut handles: [Option<Box<dyn Send>>; 3] =
+                [Some(Box::new(device.clone())), Some(Box::new(pool)), Some(Box::new(guard))];
+            let ordered = order.into_iter().filter_map(|index| handles[index].take()).collect();
+            std::thread::spawn(|| KEPT.set(ordered)).join().expect("no panic");
+            assert_eq!((device.counts().regions, Arc::strong_count(&device)), (0, 1));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_pool_dropped_under_a_live_block_leaks_its_region() -> Result<()> {
+    for policy in Policy::all() {
+        let device = null().build()?;
+        let block = take(&Pool::builder(&device).policy(policy).build()?, MIB)?;
+        assert!(Extent::of(&block).is_backed(&device));
+    }
+    Ok(())
+}

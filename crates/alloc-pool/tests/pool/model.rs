@@ -1,0 +1,123 @@
+//! An account, kept apart from any pool's, of which bytes are spoken for.
+//!
+//! Work on a block is stood for by a fence that the model records itself, so the device alone says
+//! when it has finished.
+
+use std::collections::BTreeSet;
+
+use millpond_alloc_core::{Backend, Block, Capture, Fence, Reuse, Stream};
+
+use crate::support::{Device, Extent};
+
+/// Bytes, and all that has a claim on them.
+#[derive(Debug)]
+pub(crate) struct Claim {
+    pub(crate) place: Extent,
+    pub(crate) work: Vec<Fence>,
+    pub(crate) graphs: Vec<u32>,
+    made_in: Option<u32>,
+}
+
+pub(crate) struct Graph {
+    pub(crate) id: u32,
+    pub(crate) stream: Stream,
+    pub(crate) recording: bool,
+    pub(crate) capture: Capture,
+}
+
+pub(crate) struct Model {
+    pub(crate) device: Device,
+    pub(crate) live: Vec<(Block, Claim)>,
+    pub(crate) freed: Vec<Claim>,
+    pub(crate) graphs: Vec<Graph>,
+}
+
+impl Model {
+    pub(crate) fn new(device: Device) -> Self {
+        Self { device, live: Vec::new(), freed: Vec::new(), graphs: Vec::new() }
+    }
+
+    pub(crate) fn recording_on(&self, stream: Stream) -> Option<u32> {
+        self.graphs.iter().find(|g| g.recording && g.stream == stream).map(|graph| graph.id)
+    }
+
+    pub(crate) fn add(&mut self, block: Block) {
+        let (place, stream) = (Extent::of(&block), block.stream());
+        self.check_available(place, stream, None);
+        let made_in = self.recording_on(stream);
+        self.live.push((block, Claim { place, work: Vec::new(), graphs: Vec::new(), made_in }));
+        self.touch(self.live.len() - 1, stream);
+    }
+
+    pub(crate) fn grown(&mut self, index: usize) {
+        let (block, claim) = &self.live[index];
+        let (old, new, stream) = (claim.place, Extent::of(block), block.stream());
+        assert_eq!((new.region, new.start), (old.region, old.start), "the block moved");
+        self.check_available(Extent { start: old.end, ..new }, stream, claim.made_in);
+        self.live[index].1.place = new;
+    }
+
+    /// Queues work on a live block, or records it in the stream's graph.
+    pub(crate) fn touch(&mut self, index: usize, stream: Stream) {
+        match self.recording_on(stream) {
+            Some(graph) => self.live[index].1.graphs.push(graph),
+            None => self.live[index].1.work.extend(self.device.record(stream).expect("no fault")),
+        }
+    }
+
+    /// Launches a graph on `stream` for the last time, and returns its handle.
+    pub(crate) fn retire(&mut self, index: usize, stream: Stream) -> Capture {
+        let Graph { id, mut capture, .. } = self.graphs.swap_remove(index);
+        let mut launch = None;
+        if self.recording_on(stream).is_none() {
+            capture.mark_used(stream);
+            launch = self.device.record(stream).expect("no fault");
+        }
+        for claim in self.live.iter_mut().map(|(_, claim)| claim).chain(&mut self.freed) {
+            if claim.graphs.contains(&id) {
+                claim.graphs.retain(|&graph| graph != id);
+                claim.work.extend(launch);
+            }
+        }
+        capture
+    }
+
+    fn forget_finished_work(&mut self) {
+        self.freed.retain_mut(|claim| {
+            claim.work.retain(|&fence| !self.device.poll(fence).expect("no fault"));
+            !claim.work.is_empty() || !claim.graphs.is_empty()
+        });
+    }
+
+    /// A block that was `made_in` a graph shares its padding, like its other bytes, with the
+    /// graph's temporaries.
+    fn check_available(&mut self, place: Extent, stream: Stream, made_in: Option<u32>) {
+        self.forget_finished_work();
+        assert!(!self.live.iter().any(|(_, claim)| claim.place.overlaps(place)), "two owners");
+        let (scope, reuse) = (self.recording_on(stream), self.device.facts().reuse);
+        let others =
+            self.freed.iter().filter(|claim| made_in.is_none() || claim.made_in != made_in);
+        for claim in others.filter(|claim| claim.place.overlaps(place)) {
+            let ordered = |fence: &Fence| reuse == Reuse::SameStream && fence.stream() == stream;
+            assert!(claim.work.iter().all(ordered), "{stream} got {place:?} from under {claim:?}");
+            let inside = |&graph: &u32| Some(graph) == scope && claim.made_in == scope;
+            assert!(claim.graphs.iter().all(inside), "{place:?} is held by {claim:?}");
+        }
+    }
+
+    pub(crate) fn check_backed(&mut self) {
+        self.forget_finished_work();
+        for claim in self.live.iter().map(|(_, claim)| claim).chain(&self.freed) {
+            assert!(claim.place.is_backed(&self.device), "no memory is behind {claim:?}");
+        }
+    }
+
+    /// The bytes of the pages that live blocks touch.
+    pub(crate) fn pinned(&self, page: u64) -> u64 {
+        let places = self.live.iter().map(|(_, claim)| claim.place);
+        let pages = places.flat_map(|at| {
+            (at.start / page..at.end.div_ceil(page)).map(move |number| (at.region, number))
+        });
+        pages.collect::<BTreeSet<_>>().len() as u64 * page
+    }
+}

@@ -1,0 +1,247 @@
+//! Seeded runs of every operation, checked against the model after each.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use fastrand::Rng;
+use millpond_alloc_core::null::Call;
+use millpond_alloc_core::{Backend, Capture, Error, Request, Result, Reuse, Stream};
+use millpond_alloc_pool::{Policy, Pool};
+
+use crate::model::{Graph, Model};
+use crate::support::*;
+
+const PAGE: u64 = 4 * KIB;
+
+struct Run {
+    rng: Rng,
+    policy: Policy,
+    pool: Pool,
+    model: Model,
+    streams: [Stream; 3],
+    faulty: bool,
+    /// Faults strike only while this is set, so that the model's own calls succeed.
+    armed: Arc<AtomicBool>,
+    /// What sizes and caps are scaled by, so that blocks straddle pages and fill regions.
+    unit: u64,
+}
+
+impl Run {
+    fn new(policy: Policy, seed: u64, faulty: bool) -> Result<Self> {
+        let mut rng = Rng::with_seed(seed);
+        let (builder, unit) = match seed % 2 {
+            0 => (null().page_size(PAGE).max_region([64 * PAGE, GIB][rng.usize(..2)]), PAGE),
+            _ => (null().fixed(), MIB / 2),
+        };
+        let builder = match seed / 2 % 4 {
+            0 => builder.reuse(Reuse::Immediate),
+            1 => builder.reuse(Reuse::AfterFence).manual_fences(),
+            _ => builder.manual_fences(),
+        };
+        let armed = Arc::new(AtomicBool::new(false));
+        let (is_armed, dice) = (armed.clone(), Mutex::new(rng.fork()));
+        let fault = move |call| match call {
+            _ if !is_armed.load(Relaxed) || dice.lock().expect("a lock").u8(..12) > 0 => Ok(()),
+            Call::Acquire(size) | Call::Reserve(size) | Call::Commit(size) if size % 3 > 0 => {
+                Err(Error::DeviceFull(size))
+            }
+            _ => Err(Error::Device("injected".into())),
+        };
+        let device = builder.capacity(rng.u64(40..160) * unit).on_call(fault).build()?;
+        let streams = [Stream::DEFAULT, device.create_stream()?, device.create_stream()?];
+        let pool = Pool::builder(&device).policy(policy).build()?;
+        Ok(Self { rng, policy, pool, model: Model::new(device), streams, faulty, armed, unit })
+    }
+
+    /// Calls the pool, with faults if this run has them, and lets only fitting errors through.
+    fn call<T>(&mut self, call: impl FnOnce(&Pool, &mut Model) -> Result<T>) -> Result<T> {
+        self.armed.store(self.faulty, Relaxed);
+        let result = call(&self.pool, &mut self.model);
+        self.armed.store(false, Relaxed);
+        match &result {
+            Ok(_) | Err(Error::OutOfMemory(_) | Error::Unsupported(_)) => {}
+            Err(Error::Frozen) if self.pool.is_frozen() => {}
+            Err(Error::Device(cause)) if cause == "injected" => {}
+            Err(error) => panic!("{error}"),
+        }
+        result
+    }
+
+    fn is_calm(&self) -> bool {
+        !self.pool.is_frozen() && !self.model.graphs.iter().any(|graph| graph.recording)
+    }
+
+    fn size(&mut self) -> u64 {
+        let most = [self.unit / 4, 2 * self.unit, 12 * self.unit][self.rng.usize(..3)];
+        self.rng.u64(1..=most)
+    }
+
+    fn allocate(&mut self, stream: Stream) {
+        let mut request = Request::new(self.size()).stream(stream);
+        match self.rng.u8(..10) {
+            0 => request.align = 1 << self.rng.u32(..16),
+            1 => request = request.label("tensor"),
+            2 => request.long_lived = true,
+            _ => {}
+        }
+        let (kind, most) = (self.rng.u8(..16), 16 * self.unit);
+        match self.call(|pool, _| match kind {
+            0 => pool.allocate_growable(&request, most),
+            1 => pool.allocate_zeroed(&request),
+            _ => pool.allocate(&request),
+        }) {
+            Ok(block) => {
+                assert!(!self.pool.is_frozen());
+                assert_eq!(block.size(), request.size);
+                assert_eq!(block.address().map(|at| at % request.align.max(256)), Some(0));
+                self.model.add(block);
+            }
+            Err(Error::OutOfMemory(report)) if kind > 0 && request.align <= 256 => {
+                self.check_last_resort(request.size, report.largest_free);
+            }
+            Err(_) => {}
+        }
+    }
+
+    fn check_last_resort(&self, size: u64, largest_free: u64) {
+        if self.policy != Policy::BestFit || self.faulty || !self.model.graphs.is_empty() {
+            return;
+        }
+        let stats = self.pool.stats();
+        assert!(largest_free < size, "{size} bytes were refused: {stats}");
+        if is_paged(&self.pool) {
+            let room = stats.limit.unwrap_or(u64::MAX).min(self.model.device.facts().total);
+            let need = self.model.pinned(PAGE) + size.next_multiple_of(PAGE);
+            assert!(need > room, "{size} bytes were refused, and {need} fit: {stats}");
+        }
+    }
+
+    fn use_block(&mut self, index: usize, stream: Stream) {
+        match self.rng.u8(..10) {
+            0..6 => {
+                let (block, claim) = self.model.live.swap_remove(index);
+                self.model.freed.push(claim);
+                self.call(|pool, _| free(pool, [block])).expect("a free cannot fail");
+            }
+            6..9 => {
+                self.pool.mark_used(&self.model.live[index].0, stream).expect("its own block");
+                self.model.touch(index, stream);
+            }
+            _ => {
+                let old = self.model.live[index].0.size();
+                let size = (old + self.size() / 2).min(16 * self.unit);
+                let grown = self.call(|pool, model| pool.grow(&mut model.live[index].0, size));
+                assert_eq!(self.model.live[index].0.size(), if grown.is_ok() { size } else { old });
+                self.model.grown(index);
+            }
+        }
+    }
+
+    fn advance_captures(&mut self, id: u32, stream: Stream) {
+        let index = self.rng.usize(..=self.model.graphs.len());
+        let may_begin = self.rng.u8(..3) == 0 && self.model.recording_on(stream).is_none();
+        match self.model.graphs.get_mut(index) {
+            Some(graph) if graph.recording => {
+                graph.recording = false;
+                graph.capture.end();
+            }
+            Some(_) => {
+                let capture = self.model.retire(index, stream);
+                let let_go = |_: &Pool, _: &mut Model| {
+                    drop(capture);
+                    Ok(())
+                };
+                self.call(let_go).expect("a drop cannot fail");
+            }
+            None if may_begin => {
+                if let Ok(capture) = self.call(|pool, _| Capture::begin(pool, stream)) {
+                    self.model.graphs.push(Graph { id, stream, recording: true, capture });
+                }
+            }
+            None => {}
+        }
+    }
+
+    fn step(&mut self, number: u32) -> Result<()> {
+        let device = self.model.device.clone();
+        let (before, was_calm) = (device.counts(), self.is_calm());
+        let which = self.rng.usize(..3);
+        let stream = self.streams[which];
+        let cap = self.rng.bool().then_some(self.rng.u64(..100) * self.unit);
+        let live = self.model.live.len();
+        match self.rng.u8(..100) {
+            0..36 => self.allocate(stream),
+            36..84 if live > 0 => {
+                let index = self.rng.usize(..live);
+                self.use_block(index, stream);
+            }
+            84..88 => self.advance_captures(number, stream),
+            88..91 => device.finish(stream),
+            91 if which > 0 && self.model.graphs.is_empty() => {
+                device.close_stream(stream);
+                self.streams[which] = device.create_stream()?;
+            }
+            92 => {
+                if let Ok(bytes) = self.call(|pool, _| pool.trim()) {
+                    assert_eq!(bytes, before.reserved - device.counts().reserved);
+                }
+            }
+            93 => drop(self.call(|pool, _| pool.set_limit(cap))),
+            94 => drop(self.call(|pool, _| pool.set_max_cached(cap.map(|bytes| bytes / 8)))),
+            95 if which == 0 => self.pool.freeze()?,
+            96.. => self.pool.unfreeze(),
+            _ => {}
+        }
+
+        let (after, stats) = (device.counts(), self.pool.stats());
+        balanced(&self.pool, &device)?;
+        self.model.check_backed();
+        assert_eq!(stats.live, self.model.live.iter().map(|(block, _)| block.size()).sum::<u64>());
+        assert_eq!(stats.active, self.model.live.len() as u64);
+        assert!(after.reserved <= stats.limit.unwrap_or(u64::MAX).max(before.reserved));
+        if !was_calm && !self.is_calm() {
+            assert_eq!(after.releases, before.releases, "a release was not put off");
+            assert!(after.waits == before.waits || self.pool.is_frozen(), "a wait was not put off");
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<()> {
+        self.pool.unfreeze();
+        self.model.graphs.clear();
+        free(&self.pool, self.model.live.drain(..).map(|(block, _)| block))?;
+        self.pool.reset()?;
+        balanced(&self.pool, &self.model.device)?;
+        assert_eq!((self.pool.stats().reserved, self.model.device.counts().regions), (0, 0));
+        Ok(())
+    }
+}
+
+/// `MILLPOND_SEEDS` makes the search longer.
+fn check(policies: &[Policy], faulty: bool) -> Result<()> {
+    let seeds = std::env::var("MILLPOND_SEEDS").ok().and_then(|n| n.parse().ok()).unwrap_or(24);
+    for &policy in policies {
+        for seed in 0..seeds {
+            println!("{policy}, seed {seed}");
+            let mut run = Run::new(policy, seed, faulty)?;
+            (0..1000).try_for_each(|number| run.step(number))?;
+            run.finish()?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn random_work_agrees_with_the_model() -> Result<()> {
+    check(&pools(), false)
+}
+
+#[test]
+fn random_work_on_a_failing_device_agrees_with_the_model() -> Result<()> {
+    check(&pools(), true)
+}
+
+#[test]
+fn random_work_with_no_pool_agrees_with_the_model() -> Result<()> {
+    [false, true].into_iter().try_for_each(|faulty| check(&[Policy::Direct], faulty))
+}
