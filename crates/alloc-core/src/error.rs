@@ -64,6 +64,23 @@ pub enum Error {
         /// The length that it had to fit in.
         bound: u64,
     },
+    /// Elements of one dtype were used as another.
+    #[error("the elements are {actual}, not {asked}; use `reinterpret` to treat them as such")]
+    WrongDType {
+        /// The name of the dtype that they have.
+        actual: &'static str,
+        /// The name of the one that was asked for.
+        asked: &'static str,
+    },
+    /// A length or a shape overflows, is not whole elements or blocks, or differs from another.
+    #[error("{0}")]
+    Length(String),
+    /// Storage cannot be written while other handles share it.
+    #[error("the storage is shared; drop its clones and views, or copy it with `make_mut`")]
+    Shared,
+    /// The memory's owner forbids writes.
+    #[error("the storage is read-only; copy it with `make_mut` to write")]
+    ReadOnly,
     /// An argument or a setting makes no sense.
     #[error("{0}")]
     Invalid(String),

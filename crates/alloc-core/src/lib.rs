@@ -19,6 +19,7 @@
 //! # Ok::<(), millpond_alloc_core::Error>(())
 //! ```
 
+mod adaptors;
 mod allocator;
 mod backend;
 mod block;
@@ -28,8 +29,13 @@ mod capture;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod direct;
+mod dtype;
+mod element;
 mod error;
+mod events;
 mod facts;
+mod from_fns;
+mod guard;
 pub mod null;
 mod region;
 mod request;
@@ -38,6 +44,7 @@ mod stats;
 mod stream;
 mod uses;
 
+pub use adaptors::{Debugging, Leak, LeakReport, Tracking, TrackingBuilder, Violation};
 pub use allocator::{Allocator, ToAllocator};
 pub use backend::{Backend, Paging, ToBackend};
 pub use block::{Block, Owner};
@@ -45,8 +52,11 @@ pub use books::Books;
 pub use bytes::Bytes;
 pub use capture::{Capture, CaptureId};
 pub use direct::Direct;
+pub use dtype::{DType, Quantized, SIMD_ALIGN, shape_len};
+pub use element::Element;
 pub use error::{Error, ForeignBlock, OutOfMemory, Result};
 pub use facts::{Facts, MemoryKind, Reuse};
+pub use guard::AllocGuard;
 pub use null::NullDevice;
 pub use region::{Location, Region};
 pub use request::{Label, Request};
