@@ -17,6 +17,8 @@
 //! implement [`Backend`].
 
 mod device;
+mod kinds;
+mod settings;
 
 pub use device::Device;
 pub use millpond_alloc_core::*;
@@ -25,3 +27,5 @@ pub use millpond_alloc_pool::*;
 pub use millpond_alloc_trace as trace;
 #[doc(inline)]
 pub use millpond_backend_cpu as cpu;
+pub use millpond_storage::*;
+pub use settings::{Amount, Settings};

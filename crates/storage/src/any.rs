@@ -1,0 +1,80 @@
+//! One object-safe trait over every kind of buffer.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use millpond_alloc_core::{Backend, DType, Result, Span, SpanMut, Stream};
+
+use crate::hold::HoldMut;
+use crate::{Storage, View, ViewMut};
+
+/// A buffer of any kind and dtype, on any device. Its views do whatever is not listed here.
+pub trait AnyBuffer: Debug + Send + Sync {
+    /// All its elements, for reading.
+    fn as_view(&self) -> View<'_>;
+
+    /// All its elements, for writing.
+    fn as_view_mut(&mut self) -> Result<ViewMut<'_>>;
+
+    /// Its bytes, for a back end's wrappers to read.
+    fn span(&self) -> Result<Span<'_>>;
+
+    /// Its bytes, for a back end's wrappers to write.
+    fn span_mut(&mut self) -> Result<SpanMut<'_>>;
+
+    /// The device that holds it.
+    fn device(&self) -> &Arc<dyn Backend> {
+        self.as_view().hold.0.allocator.backend()
+    }
+
+    /// The type of its elements.
+    fn dtype(&self) -> DType {
+        self.as_view().dtype()
+    }
+
+    /// Its length in elements.
+    fn len(&self) -> usize {
+        self.as_view().len()
+    }
+
+    /// Whether it has no elements.
+    fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Its length in bytes.
+    fn size_bytes(&self) -> u64 {
+        self.as_view().size_bytes()
+    }
+
+    /// As [`Storage::mark_used`].
+    fn mark_used(&self, stream: Stream) -> Result<()> {
+        self.as_view().mark_used(stream)
+    }
+}
+
+/// Writes the required methods for a type whose storage lies at the given path of fields.
+macro_rules! forward_to {
+    ($($field:ident).*) => {
+        fn as_view(&self) -> $crate::View<'_> {
+            self$(.$field)*.borrowed()
+        }
+
+        fn as_view_mut(&mut self) -> Result<$crate::ViewMut<'_>> {
+            self$(.$field)*.view_mut(..)
+        }
+
+        fn span(&self) -> Result<millpond_alloc_core::Span<'_>> {
+            Storage::span(&(*self)$(.$field)*)
+        }
+
+        fn span_mut(&mut self) -> Result<millpond_alloc_core::SpanMut<'_>> {
+            Storage::span_mut(&mut (*self)$(.$field)*)
+        }
+    };
+}
+pub(crate) use forward_to;
+
+impl<H: HoldMut> AnyBuffer for Storage<H> {
+    forward_to!();
+}

@@ -1,0 +1,163 @@
+//! Storage over memory that no allocator of ours made.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fmt, mem};
+
+use millpond_alloc_core::{
+    Allocator, Backend, Block, DType, Element, Error, ForeignBlock, Owner, Region, Request, Result,
+    SIMD_ALIGN, Stats, Stream, ToBackend,
+};
+
+use crate::Storage;
+use crate::heap::heap;
+use crate::memory::{Memory, Origin};
+
+/// Someone else's memory, described for [`Storage::from_foreign`]. It starts as borrowed,
+/// writable, and on the default stream.
+#[must_use]
+pub struct ForeignMemory {
+    backend: Arc<dyn Backend>,
+    region: Region,
+    stream: Stream,
+    read_only: bool,
+    deleter: Option<Box<dyn FnOnce() + Send>>,
+}
+
+impl ForeignMemory {
+    /// `size` bytes of host memory.
+    pub fn host(start: NonNull<u8>, size: usize) -> Self {
+        Self::region(heap(), Region::new(size as u64, ()).with_host(start))
+    }
+
+    /// All of `region`, on any device. The region is dropped in the end, never released.
+    pub fn region(device: impl ToBackend, region: Region) -> Self {
+        let backend = device.to_backend();
+        Self { backend, region, stream: Stream::DEFAULT, read_only: false, deleter: None }
+    }
+
+    /// Sets the stream whose queued work may still touch it, and where its transfers will run.
+    pub fn stream(self, stream: Stream) -> Self {
+        Self { stream, ..self }
+    }
+
+    /// Makes writes fail with `Error::ReadOnly`.
+    pub fn read_only(self) -> Self {
+        Self { read_only: true, ..self }
+    }
+
+    /// Makes the storage its owner. The last handle's drop waits for the streams that used the
+    /// memory, then calls `deleter`. If they cannot be waited for, the memory leaks.
+    pub fn deleter(self, deleter: impl FnOnce() + Send + 'static) -> Self {
+        Self { deleter: Some(Box::new(deleter)), ..self }
+    }
+}
+
+impl fmt::Debug for ForeignMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ForeignMemory").field("region", &self.region).finish_non_exhaustive()
+    }
+}
+
+impl Storage {
+    /// Takes over a vector, without a copy.
+    pub fn from_vec<T: Element>(mut values: Vec<T>) -> Result<Self> {
+        let size = size_of_val(values.as_slice());
+        let start = NonNull::new(values.as_mut_ptr()).unwrap_or(NonNull::dangling()).cast();
+        let memory = ForeignMemory::host(start, size).deleter(move || drop(values));
+        // SAFETY: moving a vector leaves its elements in place, and dropping it reads none.
+        unsafe { Self::from_foreign(memory, T::DTYPE) }
+    }
+
+    /// Read-only storage over the bytes of any owner, such as a memory map, without a copy.
+    pub fn from_owner(owner: impl AsRef<[u8]> + Send + 'static, dtype: DType) -> Result<Self> {
+        let memory = pinned(owner, |owner| NonNull::from((*owner).as_ref()));
+        // SAFETY: the owner lent its bytes for reading, and is left alone until it is dropped.
+        unsafe { Self::from_foreign(memory.read_only(), dtype) }
+    }
+
+    /// As [`from_owner`](Self::from_owner), but writable.
+    pub fn from_owner_mut(owner: impl AsMut<[u8]> + Send + 'static, dtype: DType) -> Result<Self> {
+        let memory = pinned(owner, |owner| NonNull::from(owner.as_mut()));
+        // SAFETY: the owner lent its bytes exclusively, and is left alone until it is dropped.
+        unsafe { Self::from_foreign(memory, dtype) }
+    }
+
+    /// Wraps a foreign pointer. If its size or alignment does not suit `dtype`, the deleter runs.
+    ///
+    /// # Safety
+    /// The bytes are initialised memory of the device, and a region is one that its back end can
+    /// work on. Until the last handle is dropped they stay valid, and nothing else writes them,
+    /// nor reads them while storage writes, except work already queued on the memory's stream.
+    pub unsafe fn from_foreign(memory: ForeignMemory, dtype: DType) -> Result<Self> {
+        let ForeignMemory { backend, region, stream, read_only, deleter } = memory;
+        let (size, origin) =
+            (region.size(), Origin::Foreign { owned: deleter.is_some(), read_only });
+        let (owner, deleter) = (Owner::unique(), Mutex::new(deleter));
+        let keeper = Arc::new(Keeper { backend, region, owner, deleter });
+        let block = match size {
+            0 => Block::empty(SIMD_ALIGN, stream),
+            // SAFETY: the caller vouches for the bytes, and `Memory` keeps the region's `Arc`.
+            _ => unsafe { Block::new(keeper.region.at(0), size, stream, owner, 0) },
+        };
+        Self::over(Memory::new(keeper, block, origin), size, 0, DType::U8).retype(dtype)
+    }
+}
+
+/// Puts `owner` where it will not move, since its bytes may lie inside it, and borrows them once.
+fn pinned<O: Send + 'static>(owner: O, bytes: fn(&mut O) -> NonNull<[u8]>) -> ForeignMemory {
+    // Moving a `Box` would invalidate pointers into it; moving a `Vec` does not.
+    let mut home = vec![owner];
+    let bytes = bytes(&mut home[0]);
+    ForeignMemory::host(bytes.cast(), bytes.len()).deleter(move || drop(home))
+}
+
+/// The allocator of one foreign block, so that spans work on it as on any other.
+struct Keeper {
+    backend: Arc<dyn Backend>,
+    region: Region,
+    owner: Owner,
+    deleter: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+}
+
+// SAFETY: it hands out nothing, and deletes its one block only when no work can touch it.
+unsafe impl Allocator for Keeper {
+    fn backend(&self) -> &Arc<dyn Backend> {
+        &self.backend
+    }
+
+    fn allocate(&self, _: &Request) -> Result<Block> {
+        Err(Error::Unsupported("foreign memory has no pool to allocate from".into()))
+    }
+
+    fn deallocate(&self, block: Block) -> Result<(), ForeignBlock> {
+        if block.location().is_some() && block.token(self.owner).is_none() {
+            return Err(ForeignBlock::new(block));
+        }
+        let mut idle = true;
+        if block.size() != 0 {
+            for stream in block.other_streams().into_iter().chain([block.stream()]) {
+                let waited = self.backend.synchronize(stream);
+                idle &= matches!(waited, Ok(()) | Err(Error::DeviceLost(_)));
+            }
+        }
+        let deleter = self.deleter.lock().unwrap_or_else(PoisonError::into_inner).take();
+        match deleter {
+            // A panic that left a drop during unwinding would abort.
+            Some(deleter) if idle => drop(catch_unwind(AssertUnwindSafe(deleter))),
+            leaked => mem::forget(leaked),
+        }
+        Ok(())
+    }
+
+    fn stats(&self) -> Stats {
+        Stats::default()
+    }
+}
+
+impl fmt::Debug for Keeper {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Keeper").field("region", &self.region).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,120 @@
+//! The three ways in which a [`Storage`](crate::Storage) holds its memory.
+//!
+//! Name these only in code that is generic over storage and borrowed views.
+
+use std::sync::Arc;
+
+use millpond_alloc_core::{Error, Result};
+
+use crate::memory::Memory;
+
+/// By reference count, as plain `Storage` does.
+#[derive(Clone, Debug)]
+pub struct Counted(pub(crate) Arc<Memory>);
+
+/// Borrowed for reading, as a [`View`](crate::View) does.
+#[derive(Clone, Debug)]
+pub struct Borrowed<'a>(pub(crate) &'a Memory);
+
+/// Borrowed for writing, as a [`ViewMut`](crate::ViewMut) does.
+#[derive(Debug)]
+pub struct Exclusive<'a>(pub(crate) &'a Memory);
+
+mod sealed {
+    pub trait Sealed {
+        /// Whether reading through this proves that no mutable view is alive.
+        const OWNS: bool = false;
+
+        fn memory(&self) -> &super::Memory;
+    }
+
+    pub trait Claim {
+        /// Proves that nothing else can reach the holder's elements.
+        fn claim(&mut self) -> super::Result<()>;
+    }
+}
+pub(crate) use sealed::Sealed;
+
+/// Any of the three.
+pub trait Hold: Sealed + Send + Sync {
+    /// How its read-only views hold the memory.
+    type Shared<'a>: Hold
+    where
+        Self: 'a;
+
+    #[doc(hidden)]
+    fn share(&self) -> Self::Shared<'_>;
+}
+
+/// A hold that can write: [`Exclusive`] always, and [`Counted`] while it is unique.
+pub trait HoldMut: Hold + sealed::Claim {}
+
+impl Sealed for Counted {
+    const OWNS: bool = true;
+
+    #[inline]
+    fn memory(&self) -> &Memory {
+        &self.0
+    }
+}
+
+impl Sealed for Borrowed<'_> {
+    fn memory(&self) -> &Memory {
+        self.0
+    }
+}
+
+impl Sealed for Exclusive<'_> {
+    fn memory(&self) -> &Memory {
+        self.0
+    }
+}
+
+impl Hold for Counted {
+    type Shared<'a> = Self;
+
+    fn share(&self) -> Self {
+        self.clone()
+    }
+}
+
+impl<'m> Hold for Borrowed<'m> {
+    type Shared<'a>
+        = Borrowed<'m>
+    where
+        Self: 'a;
+
+    fn share(&self) -> Self {
+        self.clone()
+    }
+}
+
+impl Hold for Exclusive<'_> {
+    type Shared<'a>
+        = Borrowed<'a>
+    where
+        Self: 'a;
+
+    fn share(&self) -> Borrowed<'_> {
+        Borrowed(self.0)
+    }
+}
+
+impl sealed::Claim for Counted {
+    #[inline]
+    fn claim(&mut self) -> Result<()> {
+        if self.0.is_read_only() {
+            return Err(Error::ReadOnly);
+        }
+        Arc::get_mut(&mut self.0).map(drop).ok_or(Error::Shared)
+    }
+}
+
+impl sealed::Claim for Exclusive<'_> {
+    fn claim(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl HoldMut for Counted {}
+impl HoldMut for Exclusive<'_> {}

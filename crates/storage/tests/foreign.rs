@@ -1,0 +1,78 @@
+//! Storage over vectors, owners and foreign pointers.
+
+use std::ptr::NonNull;
+use std::sync::{Arc, mpsc};
+
+use millpond_alloc_core::{Backend, DType, Error, NullDevice, Region, Result};
+use millpond_storage::{Buffer, ForeignMemory, Storage};
+
+#[test]
+fn a_vector_is_taken_without_a_copy() -> Result<()> {
+    let values = vec![1.0f64, 2.0];
+    let first = values.as_ptr();
+    let mut buffer = Buffer::<f64>::from_storage(Storage::from_vec(values)?)?;
+    buffer.as_mut_slice()?[1] = 5.0;
+    assert_eq!((buffer.as_slice()?.as_ptr(), buffer.to_vec()?), (first, vec![1.0, 5.0]));
+    assert!(Storage::from_vec(Vec::<u8>::new())?.reinterpret(DType::F64)?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn a_read_only_owner_is_copied_on_write_and_then_dropped() -> Result<()> {
+    let bytes: Arc<[u8]> = Arc::new([1, 2, 3]);
+    let mut storage = Storage::from_owner(bytes.clone(), DType::U8)?;
+    assert!(matches!(storage.fill(0u8), Err(Error::ReadOnly)));
+    assert!(matches!(storage.split_at_mut(1), Err(Error::ReadOnly)));
+    storage.make_mut()?.view_mut(2..)?.fill(0u8)?;
+    assert_eq!((storage.to_bytes()?, &*bytes), (vec![1, 2, 0], &[1, 2, 3][..]));
+    assert!(matches!(Storage::from_owner(bytes.clone(), DType::U16), Err(Error::Length(_))));
+    assert_eq!(Arc::strong_count(&bytes), 1);
+    Ok(())
+}
+
+#[test]
+fn a_byte_that_is_no_bool_is_never_seen_as_one() -> Result<()> {
+    let mut flags = Storage::from_owner_mut([1u8, 2], DType::Bool)?;
+    let mut into = [false; 2];
+    assert!(flags.as_slice::<bool>().is_err() && flags.as_mut_slice::<bool>().is_err());
+    assert!(flags.read(&mut into).is_err());
+    assert_eq!(into, [false; 2]);
+    flags.reinterpret_mut(DType::U8)?.view_mut(1..)?.fill(0u8)?;
+    flags.read(&mut into)?;
+    assert_eq!(into, [true, false]);
+    Ok(())
+}
+
+#[test]
+fn a_borrowed_pointer_is_written_in_place_and_checked_for_alignment() -> Result<()> {
+    let mut values = [0u32; 2];
+    let start = NonNull::from(&mut values).cast::<u8>();
+    // SAFETY: the bytes lie in `values`, which is left alone until the storage has dropped.
+    let wrap = |skip| unsafe {
+        Storage::from_foreign(ForeignMemory::host(start.add(skip), 4), DType::U32)
+    };
+    assert!(matches!(wrap(1), Err(Error::Invalid(_))));
+    assert!(!wrap(0)?.is_owned());
+    wrap(4)?.fill(7u32)?;
+    assert_eq!(values, [0, 7]);
+    Ok(())
+}
+
+#[test]
+fn a_deleter_runs_after_queued_work_and_its_panic_is_contained() -> Result<()> {
+    let device = NullDevice::builder().manual_fences().build()?;
+    let (watched, (sender, deleted)) = (device.clone(), mpsc::channel());
+    let memory = ForeignMemory::region(&device, Region::new(64, ()).with_address(4096));
+    let memory = memory.deleter(move || {
+        sender.send(watched.counts().waits).unwrap();
+        panic!("a careless deleter");
+    });
+    // SAFETY: a null device touches no bytes.
+    let view = unsafe { Storage::from_foreign(memory, DType::F32) }?.view(4..)?;
+    view.mark_used(device.create_stream()?)?;
+    assert_eq!(view.address(), Some(4112));
+    assert!(view.is_owned() && deleted.try_recv().is_err());
+    drop(view);
+    assert_eq!(deleted.try_recv(), Ok(2), "one wait for each stream");
+    Ok(())
+}
