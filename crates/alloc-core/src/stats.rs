@@ -9,6 +9,7 @@ use crate::Bytes;
 /// `reserved = live + padding + pending + held + cached`. `reserved` is always exact, and the
 /// rest whenever no call is in flight. Empty blocks are not counted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 #[non_exhaustive]
 pub struct Stats {
     /// Bytes taken from the device.
