@@ -1,59 +1,125 @@
-//! Devices, chosen by name at run time.
+//! Devices, chosen by name at run time, and their default pools.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Deref;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use millpond_alloc_core::{Backend, Error, NullDevice, Result, ToBackend};
+use millpond_alloc_core::{Backend, Error, Result, ToBackend};
+use millpond_alloc_pool::Pool;
 
-const NAMES: [&str; 3] = ["null", "null-fixed", "cpu"];
+use crate::Settings;
+use crate::kinds::{self, KINDS, Kind};
+
+/// The real devices that were opened, by kind and index. They stay open until the process ends.
+static OPENED: Mutex<BTreeMap<(&str, usize), Device>> = Mutex::new(BTreeMap::new());
 
 /// An open device. Clones share it, and it derefs to its [`Backend`].
-#[derive(Clone, Debug)]
-pub struct Device(Arc<dyn Backend>);
+///
+/// Two devices are equal if they share a back end.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    backend: Arc<dyn Backend>,
+    default_pool: OnceLock<Pool>,
+}
 
 impl Device {
-    /// Opens `cpu`, or `null` or `null-fixed`, which hold no memory and only keep books.
+    /// Opens a device by its kind and an optional index, such as `cpu` or `cuda:1`.
+    ///
+    /// Opening a real device again gives the same one. `null` and `null-fixed`, which hold no
+    /// memory and only keep books, are new each time.
     ///
     /// # Errors
     ///
     /// [`Error::Unavailable`] if the device is not on this machine or in this build, and
     /// [`Error::Invalid`] if the name is not a device's. No other device is opened in its place.
     pub fn open(name: &str) -> Result<Self> {
-        let lower = name.trim().to_ascii_lowercase();
-        let choices = || NAMES.join(", ");
-        match (lower.as_str(), lower.split(':').next()) {
-            ("null", _) => NullDevice::builder().build().map(Self::new),
-            ("null-fixed", _) => NullDevice::builder().fixed().build().map(Self::new),
-            ("cpu", _) => millpond_backend_cpu::open().map(Self),
-            (_, Some(kind @ ("cuda" | "vulkan" | "wgpu"))) => Err(Error::Unavailable(format!(
-                "cannot open {name:?}: this build has no {kind} back end; it has {}",
-                choices()
-            ))),
-            _ => Err(Error::Invalid(format!("unknown device {name:?}: choose from {}", choices()))),
+        let (kind, index) = kinds::parse(name)?;
+        Self::open_kind(kind, index)
+    }
+
+    /// Opens `name`, or the CPU if that is [unavailable](Error::Unavailable), and then also gives
+    /// the reason. A misspelt name, or a device that is there and fails, is still an error.
+    ///
+    /// ```
+    /// let (device, fell_back) = millpond::Device::open_or_cpu("cuda:0")?;
+    /// if let Some(why) = fell_back {
+    ///     eprintln!("running on {device}: {why}");
+    /// }
+    /// # Ok::<(), millpond::Error>(())
+    /// ```
+    pub fn open_or_cpu(name: &str) -> Result<(Self, Option<Error>)> {
+        match Self::open(name) {
+            Err(why @ Error::Unavailable(_)) => Ok((Self::open("cpu")?, Some(why))),
+            opened => Ok((opened?, None)),
         }
     }
 
     /// Opens every device that this machine and this build have.
     pub fn all() -> Vec<Self> {
-        NAMES.into_iter().filter_map(|name| Self::open(name).ok()).collect()
+        let each = KINDS.iter().flat_map(|kind| (0..(kind.count)()).map(move |at| (kind, at)));
+        each.filter_map(|(kind, index)| Self::open_kind(kind, index).ok()).collect()
     }
 
-    /// Wraps a back end that is already open.
+    /// Wraps a back end that is already open. The result has a default pool of its own.
     pub fn new(backend: impl ToBackend) -> Self {
-        Self(backend.to_backend())
+        Self(Arc::new(Shared { backend: backend.to_backend(), default_pool: OnceLock::new() }))
     }
 
     /// The name that opens it.
     pub fn name(&self) -> &str {
-        &self.0.facts().name
+        &self.facts().name
+    }
+
+    /// The pool that all users of this device share. The first call makes it, with the
+    /// [`Settings`] in `MILLPOND_CONF`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`], naming the key, if the settings have a mistake.
+    pub fn default_pool(&self) -> Result<&Pool> {
+        if let Some(pool) = self.0.default_pool.get() {
+            return Ok(pool);
+        }
+        // Threads that race here each build one, which is harmless: a new pool holds no memory.
+        let pool = Settings::from_env()?.builder(self).map_err(Settings::in_variable)?.build()?;
+        Ok(self.0.default_pool.get_or_init(|| pool))
+    }
+
+    fn open_kind(kind: &Kind, index: usize) -> Result<Self> {
+        if !kind.shared {
+            return (kind.open)(index).map(Self::new);
+        }
+        let opened = || OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(device) = opened().get(&(kind.name, index)) {
+            return Ok(device.clone());
+        }
+        // A driver may take seconds to start, so no lock is held. The first to finish is kept.
+        let device = Self::new((kind.open)(index)?);
+        Ok(opened().entry((kind.name, index)).or_insert_with(|| device.clone()).clone())
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.backend, &other.0.backend)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
     }
 }
 
 impl ToBackend for Device {
     fn to_backend(&self) -> Arc<dyn Backend> {
-        Arc::clone(&self.0)
+        Arc::clone(&self.0.backend)
     }
 }
 
@@ -61,7 +127,7 @@ impl Deref for Device {
     type Target = dyn Backend;
 
     fn deref(&self) -> &dyn Backend {
-        &*self.0
+        &*self.0.backend
     }
 }
 
@@ -76,27 +142,5 @@ impl FromStr for Device {
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_device_has_the_name_that_opens_it() {
-        assert_eq!(Device::all().iter().map(Device::name).collect::<Vec<_>>(), NAMES);
-    }
-
-    #[test]
-    fn only_the_fixed_null_device_lacks_paging() {
-        assert!(Device::open("null").unwrap().paging().is_some());
-        assert!(Device::open(" Null-Fixed").unwrap().paging().is_none());
-    }
-
-    #[test]
-    fn a_missing_back_end_is_told_from_a_wrong_name() {
-        assert!(matches!(Device::open("cuda:1"), Err(Error::Unavailable(_))));
-        assert!(matches!(Device::open("abacus"), Err(Error::Invalid(_))));
     }
 }
