@@ -34,6 +34,8 @@ struct State {
     frozen: bool,
     captures: Vec<CaptureId>,
     recording: Vec<(CaptureId, Stream)>,
+    /// Streams that dropped captures ran on, whose work the blocks that outlive them wait for.
+    launched_on: Vec<Stream>,
     held: Vec<Freed>,
     pending: Vec<Freed>,
 }
@@ -54,7 +56,9 @@ impl State {
 
     /// Files a freed region under held or pending.
     fn park(&mut self, mut freed: Freed) {
-        freed.captures.retain(|capture| self.captures.contains(capture));
+        if freed.captures.extract_if(.., |id| !self.captures.contains(id)).count() > 0 {
+            freed.unfenced.extend(&self.launched_on);
+        }
         if freed.captures.is_empty() && self.may_release() {
             self.books.pending += freed.region.size();
             self.pending.push(freed);
@@ -327,9 +331,8 @@ unsafe impl Allocator for Direct {
     unsafe fn release_capture(&self, capture: CaptureId, streams: &[Stream]) {
         self.unhold(|state| {
             state.captures.retain(|&id| id != capture);
-            for freed in state.held.iter_mut().filter(|freed| freed.captures.contains(&capture)) {
-                freed.unfenced.extend(streams);
-            }
+            state.launched_on.retain(|&s| !streams.contains(&s) && !self.backend.is_finished(s));
+            state.launched_on.extend(streams);
         });
     }
 }

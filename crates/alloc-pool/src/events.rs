@@ -8,7 +8,7 @@ macro_rules! event {
         tracing::event!(name: $name, target: "millpond", tracing::Level::$level, $($field = $value,)* $name);
         #[cfg(not(feature = "tracing"))]
         if false {
-            $(let _ = &$value;)*
+            let _ = ($name, $(&$value),*);
         }
     }};
 }

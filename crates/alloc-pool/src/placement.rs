@@ -45,7 +45,6 @@ pub(crate) struct Area {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Survey {
     pub(crate) bytes: u64,
-    pub(crate) idle: u64,
     pub(crate) largest: u64,
 }
 

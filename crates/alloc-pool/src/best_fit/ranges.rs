@@ -225,7 +225,6 @@ impl Ranges {
     pub(super) fn survey(&self, lane: Lane) -> Survey {
         self.free_nodes(lane, 0).into_iter().fold(Survey::default(), |sum, slot| Survey {
             bytes: sum.bytes + self.nodes[slot].size,
-            idle: sum.idle + self.idle_in(slot),
             largest: sum.largest.max(self.nodes[slot].size),
         })
     }

@@ -20,7 +20,7 @@ pub(super) struct Scope {
 #[derive(Debug, Default)]
 pub(super) struct Captures {
     recording: Vec<Scope>,
-    ended: Vec<Scope>,
+    ended: Vec<(CaptureId, Stream)>,
     /// Other freed blocks, each with the captures that hold it.
     held: Vec<(Parked, Vec<CaptureId>)>,
     /// Other streams that dropped captures were launched on. A block that outlives its capture
@@ -38,16 +38,18 @@ impl Captures {
         self.recording.iter().find(|scope| scope.stream == stream).copied()
     }
 
-    fn all(&self) -> impl Iterator<Item = &Scope> {
-        self.recording.iter().chain(&self.ended)
+    fn exists(&self, id: CaptureId) -> bool {
+        self.recording.iter().any(|scope| scope.id == id)
+            || self.ended.iter().any(|&(ended, _)| ended == id)
     }
 
-    pub(super) fn lanes(&self) -> impl Iterator<Item = Lane> {
-        self.all().map(|scope| scope.lane)
+    fn lanes(&self) -> impl Iterator<Item = Lane> {
+        self.recording.iter().map(|scope| scope.lane)
     }
 
     pub(super) fn held_blocks(&self, placement: &impl Placement) -> u64 {
-        self.held.len() as u64 + self.lanes().map(|l| placement.free_pieces(l)).sum::<u64>()
+        self.held.iter().map(|(parked, _)| parked.pieces.len() as u64).sum::<u64>()
+            + self.lanes().map(|l| placement.free_pieces(l)).sum::<u64>()
     }
 
     pub(super) fn held_bytes(&self, placement: &impl Placement) -> u64 {
@@ -73,7 +75,7 @@ impl<P: Placement> State<P> {
         let own_scope = self.captures.recording.iter().find(|scope| captures == [scope.id]);
         let reusable = made_inside && parked.unfenced.is_empty() && parked.fences.is_empty();
         let lane = own_scope.filter(|_| reusable).map(|scope| scope.lane);
-        let dropped = |id: &mut CaptureId| !self.captures.all().any(|scope| scope.id == *id);
+        let dropped = |id: &mut CaptureId| !self.captures.exists(*id);
         if captures.extract_if(.., dropped).count() > 0 {
             add_streams(&mut parked.unfenced, &self.captures.launched_on);
         }
@@ -110,31 +112,35 @@ impl<P: Placement> Engine<P> {
 
     pub(super) fn close_scope(&self, id: CaptureId) {
         let mut state = self.state();
-        let Captures { recording, ended, .. } = &mut state.captures;
-        ended.extend(recording.extract_if(.., |scope| scope.id == id));
-        self.recording.store(!recording.is_empty(), Ordering::Release);
+        let Some(scope) = state.captures.recording.extract_if(.., |s| s.id == id).next() else {
+            return;
+        };
+        state.captures.ended.push((id, scope.stream));
+        let inside = state.placement.withdraw_lane(scope.lane);
+        state.lanes.close(scope.lane);
+        if !inside.is_empty() {
+            let then = Then::Reuse(state.lanes.home(scope.stream, false));
+            state.captures.held.push((Parked::new(inside, then, Vec::new()), vec![id]));
+        }
+        self.recording.store(state.captures.any_recording(), Ordering::Release);
         drop(state);
         self.catch_up();
     }
 
     pub(super) fn let_go(&self, id: CaptureId, streams: &[Stream]) {
         let mut state = self.state();
-        let Some(at) = state.captures.ended.iter().position(|scope| scope.id == id) else { return };
-        let scope = state.captures.ended.swap_remove(at);
-        let others: Vec<_> = streams.iter().copied().filter(|&s| s != scope.stream).collect();
+        let Some((_, own)) = state.captures.ended.extract_if(.., |e| e.0 == id).next() else {
+            return;
+        };
+        let others: Vec<_> = streams.iter().copied().filter(|&s| s != own).collect();
         add_streams(&mut state.captures.launched_on, &others);
-        let inside = state.placement.withdraw_lane(scope.lane);
-        state.lanes.close(scope.lane);
-        let home = state.lanes.home(scope.stream, false);
-        let mut freed = vec![Parked::new(inside, Then::Reuse(home), streams.to_vec())];
-        freed.retain(|parked| !parked.pieces.is_empty());
         for (parked, holders) in &mut state.captures.held {
             if holders.extract_if(.., |holder| *holder == id).count() > 0 {
                 add_streams(&mut parked.unfenced, streams);
             }
         }
         let unheld = state.captures.held.extract_if(.., |(_, holders)| holders.is_empty());
-        freed.extend(unheld.map(|(parked, _)| parked));
+        let freed: Vec<_> = unheld.map(|(parked, _)| parked).collect();
         for parked in &freed {
             state.books.held -= parked.bytes();
             state.book_pending(parked);

@@ -116,18 +116,12 @@ impl<P: Placement> State<P> {
     pub(super) fn note_caps(&mut self) {
         let cap = if self.over_limit() > 0 { Some(0) } else { self.max_cached };
         self.placement.count_idle(cap.is_some());
-        self.idle_allowed = cap.map_or(u64::MAX, |cap| cap.saturating_add(self.held_idle()));
+        self.idle_allowed = cap.unwrap_or(u64::MAX);
     }
 
     /// Idle bytes beyond `max_cached`.
     pub(super) fn over_cache(&self) -> u64 {
-        let Some(cap) = self.max_cached else { return 0 };
-        (self.placement.idle() - self.held_idle()).saturating_sub(cap)
-    }
-
-    /// What the placement counts as idle, though a capture holds it.
-    fn held_idle(&self) -> u64 {
-        self.captures.lanes().map(|lane| self.placement.survey(lane).idle).sum()
+        self.placement.idle().saturating_sub(self.max_cached.unwrap_or(u64::MAX))
     }
 
     /// Moves all free memory of one lane to another. The caller knows that to be safe.

@@ -203,7 +203,7 @@ impl Placement for SizeClasses {
     fn survey(&self, lane: Lane) -> Survey {
         let bytes = self.free_in(lane).map(|(size, count)| size * count).sum();
         let largest = self.free_in(lane).map(|(size, _)| size).max().unwrap_or(0);
-        Survey { bytes, idle: bytes, largest }
+        Survey { bytes, largest }
     }
 
     fn verify(&self) -> Result<u64, String> {
