@@ -1,5 +1,6 @@
 //! The `tracing` events.
-#![cfg(all(test, feature = "tracing"))]
+#![cfg(test)]
+#![cfg(feature = "tracing")]
 
 use std::sync::{Arc, Mutex};
 

@@ -30,7 +30,7 @@ fn limit(allocator: &Arc<dyn Allocator>) -> Checked {
     let result = allocator.allocate(&Request::new(limit));
     ensure_refused!(result, Error::OutOfMemory(_), "a request past the limit");
     // These fit only one at a time, so what the first leaves must serve the second.
-    for size in [15 * MIB / 2, 8 * MIB] {
+    for size in [30 * MIB / 4, 31 * MIB / 4] {
         OwnedBlock::of_size(&**allocator, size)?;
     }
     let s = balanced(&**allocator)?;
