@@ -1,0 +1,268 @@
+//! The address space: what lies at each address, who may use it, and its bytes.
+
+use std::alloc::Layout;
+use std::collections::BTreeMap;
+
+use crate::driver::{DEVICES, Driver, Handle};
+use crate::status::{self, Result, refusal, require, violation};
+
+pub(crate) const GRANULARITY: u64 = 2 << 20;
+pub(crate) const READ: u32 = 1;
+pub(crate) const READ_WRITE: u32 = 3;
+/// Above every host address, so that the host faults if it follows a device pointer.
+pub(crate) const FIRST_ADDRESS: u64 = 1 << 48;
+const CHUNK: u64 = 64 << 10;
+const FRESH: u8 = 0xA5;
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(crate) enum Kind {
+    Plain,
+    /// From `cuMemAllocAsync`.
+    Ordered,
+    /// From `cuMemAllocAsync` in a capture.
+    Graph,
+    Mapped,
+    Pinned,
+}
+
+/// A run of usable addresses.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub(crate) kind: Kind,
+    pub(crate) size: u64,
+    /// A mapping belongs to no context.
+    pub(crate) context: Option<Handle>,
+    /// Zero for pinned memory, which is the host's own.
+    pub(crate) backing: Handle,
+    /// For a mapping, what each device may do.
+    pub(crate) access: [u32; DEVICES],
+    /// Its free is queued.
+    pub(crate) freed: bool,
+}
+
+impl Span {
+    pub(crate) fn new(kind: Kind, size: u64, context: Option<Handle>, backing: Handle) -> Self {
+        Self { kind, size, context, backing, access: [0; DEVICES], freed: false }
+    }
+}
+
+/// Physical memory. Only the chunks that were written take room on the host.
+pub(crate) struct Backing {
+    pub(crate) device: usize,
+    pub(crate) size: u64,
+    /// The program holds its handle.
+    pub(crate) held: bool,
+    pub(crate) spans: u64,
+    chunks: BTreeMap<u64, Vec<u8>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Memory {
+    pub(crate) spans: BTreeMap<u64, Span>,
+    /// The size of each reserved range of addresses.
+    pub(crate) ranges: BTreeMap<u64, u64>,
+    pub(crate) backings: BTreeMap<Handle, Backing>,
+    addresses_taken: u64,
+}
+
+/// Who touches memory.
+#[derive(Clone, Copy)]
+pub(crate) enum User {
+    /// A copy reaches the plain memory of any device.
+    Copy,
+    Kernel(Handle),
+}
+
+impl Memory {
+    /// Addresses that were never used, with a gap before them.
+    pub(crate) fn take_addresses(&mut self, size: u64, alignment: u64) -> Result<u64> {
+        let start = (FIRST_ADDRESS + self.addresses_taken + 1).checked_next_multiple_of(alignment);
+        let start = start.filter(|&start| size <= 1 << 47 && start < 1 << 62);
+        let start = start.ok_or(refusal(status::OUT_OF_MEMORY))?;
+        self.addresses_taken = start + size - FIRST_ADDRESS;
+        Ok(start)
+    }
+
+    pub(crate) fn span_at(&self, address: u64) -> Option<(u64, Span)> {
+        let (&start, span) = self.spans.range(..=address).next_back()?;
+        (address - start < span.size).then_some((start, *span))
+    }
+
+    pub(crate) fn is_pinned(&self, address: u64) -> bool {
+        self.span_at(address).is_some_and(|(_, span)| span.kind == Kind::Pinned)
+    }
+
+    /// The starts of the mappings that make up exactly these addresses.
+    pub(crate) fn whole_mappings(&self, start: u64, size: u64) -> Result<Vec<u64>> {
+        let (mut at, mut starts) = (start, Vec::new());
+        while let Some(span) = self.spans.get(&at).filter(|span| span.kind == Kind::Mapped)
+            && at - start < size
+        {
+            starts.push(at);
+            at += span.size;
+        }
+        let whole = size > 0 && at - start == size;
+        require!(whole, INVALID_VALUE, "{size} bytes at {start:#x} are not whole mappings");
+        Ok(starts)
+    }
+}
+
+impl Driver {
+    pub(crate) fn new_backing(&mut self, device: usize, size: u64, held: bool) -> Result<Handle> {
+        if size > self.devices[device].free() {
+            return Err(refusal(status::OUT_OF_MEMORY));
+        }
+        self.devices[device].used += size;
+        let handle = self.new_handle();
+        let backing = Backing { device, size, held, spans: 0, chunks: BTreeMap::new() };
+        self.memory.backings.insert(handle, backing);
+        Ok(handle)
+    }
+
+    pub(crate) fn allocate(&mut self, context: Handle, kind: Kind, size: u64) -> Result<u64> {
+        // 256 bytes is all the alignment that is promised, so give no more.
+        let address = self.memory.take_addresses(size.saturating_add(256), 512)? + 256;
+        let backing = self.new_backing(self.device_of(context)?, size, false)?;
+        self.insert_span(address, Span::new(kind, size, Some(context), backing));
+        Ok(address)
+    }
+
+    pub(crate) fn allocate_pinned(&mut self, context: Handle, size: u64) -> Result<u64> {
+        require!(size > 0, INVALID_VALUE, "the size is zero");
+        let layout = pinned_layout(size).ok_or(refusal(status::OUT_OF_MEMORY))?;
+        // SAFETY: the layout is not empty.
+        let address = unsafe { std::alloc::alloc(layout) } as u64;
+        if address == 0 {
+            return Err(refusal(status::OUT_OF_MEMORY));
+        }
+        self.insert_span(address, Span::new(Kind::Pinned, size, Some(context), 0));
+        Ok(address)
+    }
+
+    pub(crate) fn insert_span(&mut self, address: u64, span: Span) {
+        self.memory.backings.entry(span.backing).and_modify(|backing| backing.spans += 1);
+        self.memory.spans.insert(address, span);
+    }
+
+    pub(crate) fn remove_span(&mut self, address: u64) {
+        let Some(span) = self.memory.spans.remove(&address) else { return };
+        if let (Kind::Pinned, Some(layout)) = (span.kind, pinned_layout(span.size)) {
+            // SAFETY: `allocate_pinned` made it with this layout, and its span is now gone.
+            unsafe { std::alloc::dealloc(address as *mut u8, layout) };
+        }
+        self.memory.backings.entry(span.backing).and_modify(|backing| backing.spans -= 1);
+        self.collect(span.backing);
+    }
+
+    /// Frees physical memory once it has neither a handle nor a mapping.
+    pub(crate) fn collect(&mut self, handle: Handle) {
+        if let Some(backing) = self.memory.backings.get(&handle)
+            && !backing.held
+            && backing.spans == 0
+        {
+            self.devices[backing.device].used -= backing.size;
+            self.memory.backings.remove(&handle);
+        }
+    }
+
+    /// Checks an access, and splits it into (span, offset in it, length).
+    pub(crate) fn resolve(
+        &self,
+        user: User,
+        start: u64,
+        size: u64,
+        need: u32,
+    ) -> Result<Vec<(Span, u64, u64)>> {
+        let (mut done, mut parts) = (0, Vec::new());
+        while done < size {
+            let at = start + done;
+            let Some((base, span)) = self.memory.span_at(at) else {
+                let rule = format!("{size} bytes at {start:#x}: nothing is mapped at {at:#x}");
+                return Err(violation(status::INVALID_VALUE, rule));
+            };
+            require!(self.permits(user, &span, need), INVALID_VALUE, "no access right to {at:#x}");
+            let length = (size - done).min(span.size - (at - base));
+            done += length;
+            let fits = done == size || span.kind == Kind::Mapped;
+            require!(fits, INVALID_VALUE, "{size} bytes at {start:#x} overrun their allocation");
+            parts.push((span, at - base, length));
+        }
+        Ok(parts)
+    }
+
+    fn permits(&self, user: User, span: &Span, need: u32) -> bool {
+        let Some(backing) = self.memory.backings.get(&span.backing) else { return true };
+        let granted = |device: usize| span.access[device] & need == need;
+        match user {
+            User::Copy => span.kind != Kind::Mapped || granted(backing.device),
+            User::Kernel(context) => self.contexts.get(&context).is_some_and(|context| {
+                if span.kind == Kind::Mapped {
+                    return granted(context.device);
+                }
+                context.device == backing.device || context.peers.contains(&backing.device)
+            }),
+        }
+    }
+
+    pub(crate) fn read(&self, user: User, address: u64, size: u64) -> Result<Vec<u8>> {
+        let parts = self.resolve(user, address, size, READ)?;
+        let mut bytes = Vec::with_capacity(size as usize);
+        for (span, offset, length) in parts {
+            let Some(backing) = self.memory.backings.get(&span.backing) else {
+                // SAFETY: `resolve` found all of it inside one live pinned allocation.
+                return Ok(unsafe { read_host(address, size) });
+            };
+            for (chunk, within) in chunks(offset, length) {
+                match backing.chunks.get(&chunk) {
+                    Some(chunk) => bytes.extend_from_slice(&chunk[within]),
+                    None => bytes.extend_from_slice(&vec![FRESH; within.len()]),
+                }
+            }
+        }
+        Ok(bytes)
+    }
+
+    pub(crate) fn write(&mut self, user: User, address: u64, mut bytes: &[u8]) -> Result {
+        for (span, offset, length) in self.resolve(user, address, bytes.len() as u64, READ_WRITE)? {
+            let Some(backing) = self.memory.backings.get_mut(&span.backing) else {
+                // SAFETY: `resolve` found all of it inside one live pinned allocation.
+                unsafe { write_host(address, bytes) };
+                return Ok(());
+            };
+            for (chunk, within) in chunks(offset, length) {
+                let chunk = backing.chunks.entry(chunk);
+                let (now, later) = bytes.split_at(within.len());
+                chunk.or_insert_with(|| vec![FRESH; CHUNK as usize])[within].copy_from_slice(now);
+                bytes = later;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn pinned_layout(size: u64) -> Option<Layout> {
+    Layout::from_size_align(size as usize, 4096).ok()
+}
+
+/// Each chunk that the bytes lie in, and where in it.
+fn chunks(offset: u64, length: u64) -> impl Iterator<Item = (u64, std::ops::Range<usize>)> {
+    let end = offset + length;
+    (offset / CHUNK..end.div_ceil(CHUNK)).map(move |chunk| {
+        let base = chunk * CHUNK;
+        (chunk, offset.saturating_sub(base) as usize..(end - base).min(CHUNK) as usize)
+    })
+}
+
+/// # Safety
+/// The host must be able to read these bytes.
+pub(crate) unsafe fn read_host(address: u64, size: u64) -> Vec<u8> {
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts(address as *const u8, size as usize) }.to_vec()
+}
+
+/// # Safety
+/// The host must be able to write these bytes.
+pub(crate) unsafe fn write_host(address: u64, bytes: &[u8]) {
+    // SAFETY: the caller's promise; `bytes` is the driver's own buffer, so they do not overlap.
+    unsafe { (address as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+}
