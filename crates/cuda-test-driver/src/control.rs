@@ -108,6 +108,7 @@ impl Driver {
             }
             ["lose", at] => self.devices[index(at)?].lost = Some(status::ECC_UNCORRECTABLE),
             ["deinitialize"] => self.deinitialized = true,
+            ["reinitialize"] => self.deinitialized = false,
             ["fail", call, nth, code] => self.faults.push(Fault {
                 call: call.trim_end_matches("_v2").to_owned(),
                 countdown: nth.parse().ok()?,

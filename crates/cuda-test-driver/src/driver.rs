@@ -158,7 +158,8 @@ impl Driver {
         if let Some(rule) = failure.violation {
             let line = format!("{}: {rule}", self.call);
             // A closed standard error must not abort the program under test.
-            let _ = writeln!(std::io::stderr(), "CUDA test driver: violation in {line}");
+            let text = format!("CUDA test driver: violation in {line}\n");
+            let _ = std::io::stderr().write_all(text.as_bytes());
             self.violations.push(line);
         }
         failure.code

@@ -16,7 +16,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
 const FILE: &str = "libmillpond_cuda_test_driver.so";
 const CONTROL: &CStr = c"millpond_test_driver_control";
@@ -30,7 +30,11 @@ type Control = unsafe extern "C" fn(*const c_char) -> *const c_char;
 /// # Panics
 /// If neither driver can be loaded.
 pub fn start() -> Session {
-    Session::begin(std::env::var("MILLPOND_CUDA_DRIVER").ok().as_deref())
+    static ANNOUNCE: Once = Once::new();
+    let session = Session::begin(std::env::var("MILLPOND_CUDA_DRIVER").ok().as_deref());
+    let what = if session.on_gpu() { "a GPU" } else { "the test driver, not a GPU" };
+    ANNOUNCE.call_once(|| say(&format!("CUDA tests run on: {what}")));
+    session
 }
 
 /// Like [`start`], but never on a GPU. Every test of the program must then start this way.
@@ -165,6 +169,11 @@ impl Controls {
         self.allow_leaks();
     }
 
+    /// Undoes [`deinitialize`](Self::deinitialize), so that a test can clear up.
+    pub fn reinitialize(&self) {
+        self.send("reinitialize");
+    }
+
     /// Keeps polls from finishing the work of a `CUstream`. A synchronisation still finishes it.
     pub fn hold_stream<T>(&self, stream: *mut T) {
         self.send(&format!("hold {}", stream.addr()));
@@ -248,7 +257,6 @@ fn say(line: &str) {
 fn load(choice: Option<&str>) -> Option<Control> {
     assert!(matches!(choice, None | Some("gpu" | "test")), "MILLPOND_CUDA_DRIVER is gpu or test");
     if choice != Some("test") && has_gpu() {
-        say("CUDA tests run on: a GPU");
         return None;
     }
     assert!(choice != Some("gpu"), "MILLPOND_CUDA_DRIVER is gpu, but there is no GPU");
@@ -257,7 +265,6 @@ fn load(choice: Option<&str>) -> Option<Control> {
     // By the name that cudarc asks for, so that we steer the very library that it gets.
     let control = open(c"libcuda.so").and_then(|library| symbol(library, CONTROL));
     let control = control.expect("another libcuda.so was loaded before the test driver");
-    say("CUDA tests run on: the test driver, not a GPU");
     // SAFETY: this crate defines the symbol, with this signature.
     Some(unsafe { std::mem::transmute::<*mut c_void, Control>(control) })
 }
