@@ -6,7 +6,7 @@ use std::slice;
 use std::sync::Arc;
 
 use crate::backend::no_host_access;
-use crate::{Allocator, Backend, Block, Error, Location, Result, Stream};
+use crate::{Allocator, Backend, Block, Error, Location, Result, Reuse, Stream};
 
 /// Bytes of a block, borrowed for reading.
 #[derive(Debug)]
@@ -87,14 +87,18 @@ impl<'a> Span<'a> {
     /// orders it after the block's last write.
     pub fn read_on(&self, stream: Stream) -> Result<()> {
         self.allocator.mark_used(self.block, stream)?;
-        if self.block.is_unmarked() {
+        if self.block.is_unmarked() || self.is_empty() {
             return Ok(());
         }
         let uses = self.block.uses();
-        let writer = uses.writer;
-        if writer != stream && !uses.readers.contains(&stream) {
-            drop(uses);
-            self.order(stream, writer)?;
+        let (writer, split) = (uses.writer, uses.split);
+        if uses.readers.contains(&stream) || (writer == stream && !split) {
+            return Ok(());
+        }
+        drop(uses);
+        if split { self.join(stream) } else { self.order(stream, writer) }?;
+        // Beside a part, another part's writer may not have queued its work yet.
+        if !split || self.is_whole() {
             self.block.uses().readers.push(stream);
         }
         Ok(())
@@ -134,6 +138,11 @@ impl<'a> Span<'a> {
         self.location().filter(|_| self.len != 0)
     }
 
+    /// Whether it covers its block, which proves that no other bytes of it are lent for writing.
+    fn is_whole(&self) -> bool {
+        self.len == self.block.size()
+    }
+
     fn streams(&self) -> impl Iterator<Item = Stream> {
         self.block.other_streams().into_iter().chain([self.stream()])
     }
@@ -159,6 +168,7 @@ pub struct SpanMut<'a>(Span<'a>);
 
 impl<'a> SpanMut<'a> {
     /// Borrows all of `block`. It takes a shared reference so that disjoint parts can be lent.
+    /// Parts that are in use at once must first be divided with [`split_at`](Self::split_at).
     ///
     /// # Safety
     /// `allocator` made the block. Bytes that are read through the span are initialised. Nothing
@@ -176,10 +186,14 @@ impl<'a> SpanMut<'a> {
         self.0.slice(start, len).map(Self)
     }
 
-    /// Divides it in two at `mid`.
+    /// Divides it in two at `mid`. Until the block is next written whole, a stream that uses it
+    /// is ordered after all the others, since each part may have had its own writer.
     pub fn split_at(self, mid: u64) -> Result<(Self, Self)> {
         let head = Span { ..self.0 }.slice(0, mid)?;
         let rest = self.len - mid;
+        if mid != 0 && rest != 0 && self.backend().facts().reuse != Reuse::Immediate {
+            self.block.uses().split = true;
+        }
         Ok((Self(head), self.slice(mid, rest)?))
     }
 
@@ -200,9 +214,10 @@ impl<'a> SpanMut<'a> {
     pub fn write_on(&mut self, stream: Stream) -> Result<()> {
         let follows_itself = !self.block.is_unmarked() && {
             let uses = self.block.uses();
-            uses.writer == stream && uses.readers.is_empty()
+            uses.writer == stream && uses.readers.is_empty() && !uses.split
         };
-        if follows_itself {
+        // An empty span writes nothing, so it must not take the place of the real writer.
+        if follows_itself || self.is_empty() {
             self.allocator.mark_used(self.block, stream)
         } else {
             self.join_to_write(stream)
@@ -231,7 +246,10 @@ impl<'a> SpanMut<'a> {
         same_length(self.len, source.len)?;
         let (Some(from), Some(to)) = (source.bytes(), self.bytes()) else { return Ok(()) };
         if !ptr::addr_eq(Arc::as_ptr(self.backend()), Arc::as_ptr(source.backend())) {
-            return self.copy_through_host(source);
+            self.join_to_write(self.stream())?;
+            // SAFETY: as in `write`.
+            let copied = unsafe { self.backend().copy_from_peer(source, to, self.stream()) }?;
+            return if copied { Ok(()) } else { self.copy_through_host(source) };
         }
         let stream = self.stream();
         source.join(stream)?;
@@ -270,6 +288,7 @@ impl<'a> SpanMut<'a> {
             let mut uses = self.block.uses();
             uses.writer = stream;
             uses.readers.clear();
+            uses.split &= !self.is_whole();
         }
         Ok(())
     }

@@ -11,11 +11,15 @@ pub(crate) struct Uses {
     pub(crate) writer: Stream,
     /// Other streams that are already ordered after that write.
     pub(crate) readers: Vec<Stream>,
+    /// Whether parts were lent separately since the block was last written whole. Each may have
+    /// had a writer of its own, so `writer` cannot be trusted.
+    pub(crate) split: bool,
 }
 
 impl Uses {
     pub(crate) fn new(own: Stream) -> Self {
-        Self { streams: Vec::new(), captures: Vec::new(), writer: own, readers: Vec::new() }
+        let (streams, captures, readers) = Default::default();
+        Self { streams, captures, writer: own, readers, split: false }
     }
 
     pub(crate) fn add_stream(&mut self, stream: Stream, backend: &dyn Backend) {

@@ -85,3 +85,50 @@ fn bad_bounds_and_lengths_are_errors() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn readers_and_writers_follow_the_writers_of_both_halves() -> Result<()> {
+    for write in [false, true] {
+        with_span(|mut span, [a, b], waited| {
+            let (mut head, mut tail) = span.reborrow_mut().split_at(4)?;
+            head.write_on(a)?;
+            tail.write_on(b)?;
+            waited();
+            // The head's work may be queued only now, so `b` does not follow it yet.
+            let mut again = || if write { span.write_on(b) } else { span.read_on(b) };
+            again()?;
+            assert_eq!(waited(), [OWN, a]);
+            again()?;
+            assert_eq!(waited(), []);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn reading_one_half_does_not_count_as_following_the_writer_of_the_other() -> Result<()> {
+    with_span(|mut span, [a, _], waited| {
+        let (mut head, tail) = span.reborrow_mut().split_at(4)?;
+        head.write_on(OWN)?;
+        tail.read_on(a)?;
+        waited();
+        span.read_on(a)?;
+        assert_eq!(waited(), [OWN]);
+        Ok(())
+    })
+}
+
+#[test]
+fn an_empty_half_does_not_displace_the_writer() -> Result<()> {
+    with_span(|mut span, [a, b], waited| {
+        let (mut empty, mut all) = span.reborrow_mut().split_at(0)?;
+        all.write_on(a)?;
+        empty.write_on(b)?;
+        empty.read_on(b)?;
+        waited();
+        span.read_on(b)?;
+        assert_eq!(waited(), [a]);
+        Ok(())
+    })
+}

@@ -22,9 +22,6 @@ pub struct Exclusive<'a>(pub(crate) &'a Memory);
 
 mod sealed {
     pub trait Sealed {
-        /// Whether reading through this proves that no mutable view is alive.
-        const OWNS: bool = false;
-
         fn memory(&self) -> &super::Memory;
     }
 
@@ -33,7 +30,7 @@ mod sealed {
         fn claim(&mut self) -> super::Result<()>;
     }
 }
-pub(crate) use sealed::Sealed;
+pub(crate) use sealed::{Claim, Sealed};
 
 /// Any of the three.
 pub trait Hold: Sealed + Send + Sync {
@@ -47,11 +44,9 @@ pub trait Hold: Sealed + Send + Sync {
 }
 
 /// A hold that can write: [`Exclusive`] always, and [`Counted`] while it is unique.
-pub trait HoldMut: Hold + sealed::Claim {}
+pub trait HoldMut: Hold + Claim {}
 
 impl Sealed for Counted {
-    const OWNS: bool = true;
-
     #[inline]
     fn memory(&self) -> &Memory {
         &self.0
@@ -100,7 +95,7 @@ impl Hold for Exclusive<'_> {
     }
 }
 
-impl sealed::Claim for Counted {
+impl Claim for Counted {
     #[inline]
     fn claim(&mut self) -> Result<()> {
         if self.0.is_read_only() {
@@ -110,7 +105,7 @@ impl sealed::Claim for Counted {
     }
 }
 
-impl sealed::Claim for Exclusive<'_> {
+impl Claim for Exclusive<'_> {
     fn claim(&mut self) -> Result<()> {
         Ok(())
     }

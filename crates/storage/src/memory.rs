@@ -2,9 +2,8 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use millpond_alloc_core::{Allocator, Block, Direct, Result, SpanMut};
+use millpond_alloc_core::{Allocator, Block, Direct};
 
 /// Where the bytes came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,15 +18,13 @@ pub struct Memory {
     pub(crate) block: ManuallyDrop<Block>,
     pub(crate) allocator: Arc<dyn Allocator>,
     pub(crate) origin: Origin,
-    /// Whether parts may have had separate writers since the block was last used whole.
-    split: AtomicBool,
 }
 
 impl Memory {
     /// `allocator` must have made `block`.
     #[inline]
     pub(crate) fn new(allocator: Arc<dyn Allocator>, block: Block, origin: Origin) -> Self {
-        Self { block: ManuallyDrop::new(block), allocator, origin, split: AtomicBool::new(false) }
+        Self { block: ManuallyDrop::new(block), allocator, origin }
     }
 
     /// Where copies go. Foreign memory has no pool, so they come straight from its device.
@@ -40,31 +37,6 @@ impl Memory {
 
     pub(crate) fn is_read_only(&self) -> bool {
         matches!(self.origin, Origin::Foreign { read_only: true, .. })
-    }
-
-    pub(crate) fn note_split(&self) {
-        self.split.store(true, Ordering::Release);
-    }
-
-    /// A block remembers one last writer, but its halves may each have had their own. This makes
-    /// the block's own stream follow them all, and stand as the writer.
-    #[inline]
-    pub(crate) fn merge_writers(&self, loans_ended: bool) -> Result<()> {
-        if !self.split.load(Ordering::Acquire) {
-            return Ok(());
-        }
-        let (own, backend) = (self.block.stream(), self.allocator.backend());
-        if !self.block.is_unmarked() {
-            for stream in self.block.other_streams() {
-                backend.record(stream)?.map_or(Ok(()), |fence| backend.order(own, fence))?;
-            }
-            // SAFETY: the allocator made the block, and the span is cut to no bytes.
-            unsafe { SpanMut::new(&*self.allocator, &self.block) }.slice(0, 0)?.write_on(own)?;
-        }
-        if loans_ended {
-            self.split.store(false, Ordering::Release);
-        }
-        Ok(())
     }
 }
 

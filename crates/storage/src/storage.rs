@@ -7,7 +7,7 @@ use std::sync::Arc;
 use millpond_alloc_core::{Backend, DType, Result, Span, SpanMut, Stream, ToAllocator};
 
 use crate::StorageBuilder;
-use crate::hold::{Counted, Hold, HoldMut};
+use crate::hold::{Claim, Counted, Hold, HoldMut};
 use crate::memory::{Memory, Origin};
 
 /// Elements of one dtype, on any device.
@@ -54,7 +54,8 @@ impl Storage {
 
     /// Copy-on-write: if this is shared or read-only, replaces it with a copy of its own elements.
     pub fn make_mut(&mut self) -> Result<&mut Self> {
-        if !self.is_unique() || self.is_read_only() {
+        // Unlike a look at the count, a claim comes after the reads of handles on other threads.
+        if self.hold.claim().is_err() {
             *self = self.deep_copy()?;
         }
         Ok(self)
@@ -124,14 +125,13 @@ impl<H: Hold> Storage<H> {
     #[inline]
     pub fn span(&self) -> Result<Span<'_>> {
         let memory = self.hold.memory();
-        memory.merge_writers(H::OWNS)?;
         // SAFETY: the allocator made the block, and constructors initialise our bytes. A write
         // needs an exclusive borrow of the only handle that reaches them.
         unsafe { Span::new(&*memory.allocator, &memory.block) }.slice(self.start, self.size)
     }
 
     /// A copy in the same pool, on the same stream. Foreign memory has no pool, so its copy comes
-    /// straight from its device.
+    /// straight from its device. For a label or a larger alignment, use [`StorageBuilder::copy_of`].
     pub fn deep_copy(&self) -> Result<Storage> {
         StorageBuilder::new(self.hold.memory().home()).stream(self.stream()).copy_of(self)
     }
@@ -148,7 +148,6 @@ impl<H: HoldMut> Storage<H> {
     pub fn span_mut(&mut self) -> Result<SpanMut<'_>> {
         self.hold.claim()?;
         let memory = self.hold.memory();
-        memory.merge_writers(H::OWNS)?;
         // SAFETY: as in `span`, and the claim proves that nothing else reaches our bytes.
         unsafe { SpanMut::new(&*memory.allocator, &memory.block) }.slice(self.start, self.size)
     }

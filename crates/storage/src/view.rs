@@ -105,9 +105,10 @@ impl<H: HoldMut> Storage<H> {
 
     /// Borrows the elements before `mid` and those from it, so that both can be written at once.
     pub fn split_at_mut(&mut self, mid: usize) -> Result<(ViewMut<'_>, ViewMut<'_>)> {
-        let whole = self.lend()?;
+        let mut whole = self.lend()?;
         let head = whole.held_by(Exclusive(whole.hold.0)).narrow(..mid)?;
-        whole.hold.0.note_split();
+        // This tells the block that its parts may get separate writers.
+        whole.span_mut()?.split_at(head.size)?;
         Ok((head, whole.narrow(mid..)?))
     }
 

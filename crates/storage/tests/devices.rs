@@ -134,3 +134,18 @@ fn the_builder_sets_stream_and_alignment_and_storage_outlives_its_pool() -> Resu
     assert_eq!(device.counts().reserved, 0);
     Ok(())
 }
+
+/// Under Miri, this also finds a write that is not ordered after the other thread's read.
+#[test]
+fn a_host_buffer_takes_over_storage_that_another_thread_has_just_let_go() -> Result<()> {
+    let storage = Storage::from_vec(vec![1u32])?;
+    let (address, other) = (storage.address(), storage.clone());
+    let reader = std::thread::spawn(move || other.to_vec::<u32>());
+    while !storage.is_unique() {
+        std::thread::yield_now();
+    }
+    let mut buffer = HostBuffer::<u32>::from_storage(storage)?;
+    buffer[0] = 2;
+    assert_eq!((reader.join().unwrap()?, buffer.as_view().address()), (vec![1], address));
+    Ok(())
+}
