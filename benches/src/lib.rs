@@ -2,6 +2,8 @@
 //!
 //! A [`Subject`] is an allocator under measurement, and a [`Workload`] times it.
 
+#[cfg(any(test, doctest))]
+mod pages;
 mod subject;
 mod workload;
 

@@ -1,0 +1,38 @@
+//! The manual's Rust examples, as doctests. They are here because a published crate cannot include
+//! files from outside its folder.
+
+macro_rules! pages {
+    ($($name:ident $path:literal,)*) => {
+        $(
+            #[cfg(doctest)]
+            #[doc = include_str!(concat!("../../", $path))]
+            mod $name {}
+        )*
+
+        #[cfg(test)]
+        const LISTED: &[&str] = &[$($path),*];
+    };
+}
+
+pages! {
+    readme "README.md",
+    adaptors "docs/adaptors.md",
+    contributing "docs/contributing.md",
+    devices "docs/devices.md",
+    pools "docs/pools.md",
+    storage "docs/storage.md",
+}
+
+#[test]
+fn every_page_with_rust_code_is_listed() -> std::io::Result<()> {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let mut pages = vec!["README.md".to_owned()];
+    for entry in root.join("docs").read_dir()? {
+        pages.push(format!("docs/{}", entry?.file_name().display()));
+    }
+    for page in pages.iter().filter(|page| page.ends_with(".md")) {
+        let has_rust = std::fs::read_to_string(root.join(page))?.contains("```rust");
+        assert!(!has_rust || LISTED.contains(&page.as_str()), "add {page} to {}", file!());
+    }
+    Ok(())
+}
