@@ -2,7 +2,9 @@
 //!
 //! A command is a module with a `run` function, and a row in `COMMANDS`.
 
+mod backend;
 mod bench;
+mod bundle;
 mod ci;
 mod lint;
 mod process;
@@ -22,8 +24,8 @@ struct Task {
 const COMMANDS: &[Task] = &[
     Task {
         name: "test",
-        arguments: "[CARGO TEST ARGUMENTS]",
-        about: "Run every test and doctest, with all features",
+        arguments: "[BACK END] [CARGO ARGUMENTS]",
+        about: "Run every test and doctest, or one back end's",
         run: test::run,
     },
     Task { name: "lint", arguments: "", about: "Run rustfmt, clippy and rustdoc", run: lint::run },
@@ -33,6 +35,12 @@ const COMMANDS: &[Task] = &[
         arguments: "[--rounds N] [--no-peer]",
         about: "Replay the traces beside PyTorch's allocator",
         run: bench::run,
+    },
+    Task {
+        name: "gpu-bundle",
+        arguments: "",
+        about: "Pack the GPU tests and benchmarks for a machine with no Rust",
+        run: bundle::run,
     },
 ];
 
@@ -64,7 +72,7 @@ fn main() -> ExitCode {
 fn usage() -> String {
     let mut text = String::from("Usage: cargo xtask COMMAND\n\n");
     for task in COMMANDS {
-        text += &format!("  {:<32}{}\n", format!("{} {}", task.name, task.arguments), task.about);
+        text += &format!("  {:<36}{}\n", format!("{} {}", task.name, task.arguments), task.about);
     }
     text
 }

@@ -1,20 +1,35 @@
 //! `cargo xtask test`: every test and doctest, then one summary that counts skips as skips.
 //!
 //! libtest cannot skip at run time. A test that lacks something writes one line,
-//! `SKIPPED <test>: <why>`, straight to `std::io::stderr()` and returns.
+//! `SKIPPED <test>: <why>`, straight to `std::io::stderr()` and returns. A GPU back end's tests
+//! write `<back end> tests run on: <what>` in the same way, and the summary repeats it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use crate::backend::BACKENDS;
 use crate::process::{cargo, describe};
 
 pub(crate) fn run(arguments: &[String]) -> Result<()> {
-    run_and_summarize(
-        cargo(&["test", "--workspace", "--all-features", "--no-fail-fast"]).args(arguments),
-    )
+    run_and_summarize(cargo(&["test", "--all-features", "--no-fail-fast"]).args(select(arguments)))
+}
+
+/// Turns a leading back end's name into its packages. Without one, the whole workspace runs.
+fn select(arguments: &[String]) -> Vec<&str> {
+    let mut words: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    match BACKENDS.iter().find(|backend| words.first() == Some(&backend.name)) {
+        Some(backend) => {
+            let driver = backend.test_driver.map(|(package, _)| package);
+            let packages = std::iter::once(backend.package).chain(driver);
+            words.splice(..1, packages.flat_map(|package| ["-p", package]));
+        }
+        None => words.insert(0, "--workspace"),
+    }
+    words
 }
 
 /// Runs a `cargo test` command, passing its output on, and prints the summary.
@@ -58,6 +73,8 @@ struct Summary {
     skipped: usize,
     /// A line for each test that failed or was skipped.
     notes: Vec<String>,
+    /// What each GPU back end ran on.
+    hardware: BTreeSet<String>,
 }
 
 impl Summary {
@@ -72,6 +89,8 @@ impl Summary {
                 summary.passed = summary.passed.saturating_sub(1);
                 summary.skipped += 1;
                 summary.notes.push(line.to_owned());
+            } else if line.contains(" tests run on: ") {
+                summary.hardware.insert(line.to_owned());
             } else if let Some((_, program)) = line.split_once("process didn't exit successfully: ")
                 && program.contains("deps")
                 && !program.contains("--crate-name")
@@ -107,7 +126,7 @@ fn count_before(word: &str, line: &str) -> usize {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for note in &self.notes {
+        for note in self.notes.iter().chain(&self.hardware) {
             writeln!(f, "{note}")?;
         }
         write!(f, "{} passed, {} failed, {} skipped", self.passed, self.failed, self.skipped)
@@ -138,6 +157,20 @@ mod tests {
             Summary::of(THREE_PASS, "   Running tests/a.rs\nSKIPPED a::b: no device\n").to_string(),
             "SKIPPED a::b: no device\n2 passed, 0 failed, 1 skipped"
         );
+    }
+
+    #[test]
+    fn the_summary_says_once_what_a_back_end_ran_on() {
+        assert_eq!(
+            Summary::of(THREE_PASS, &"CUDA tests run on: a GPU\n".repeat(2)).to_string(),
+            "CUDA tests run on: a GPU\n3 passed, 0 failed, 0 skipped"
+        );
+    }
+
+    #[test]
+    fn a_back_end_narrows_the_packages_and_any_other_word_goes_to_cargo() {
+        assert_eq!(select(&["cpu".into(), "huge".into()]), ["-p", "millpond-backend-cpu", "huge"]);
+        assert_eq!(select(&["huge".into()]), ["--workspace", "huge"]);
     }
 
     #[test]

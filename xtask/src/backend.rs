@@ -1,0 +1,31 @@
+//! The back ends, and what `test` and `gpu-bundle` need to know of each.
+
+/// A back end. To add one, give it a row in [`BACKENDS`].
+pub(crate) struct Backend {
+    pub(crate) name: &'static str,
+    /// The package that holds its tests and examples.
+    pub(crate) package: &'static str,
+    /// The package of a driver that stands in for the hardware, and the name it is loaded by.
+    pub(crate) test_driver: Option<(&'static str, &'static str)>,
+    /// For a GPU back end, the feature of the program and of the benchmarks that turns it on.
+    pub(crate) gpu_feature: Option<&'static str>,
+    /// Its benchmarks in `millpond-benches`.
+    pub(crate) benchmarks: &'static [&'static str],
+}
+
+pub(crate) const BACKENDS: &[Backend] = &[
+    Backend {
+        name: "cpu",
+        package: "millpond-backend-cpu",
+        test_driver: None,
+        gpu_feature: None,
+        benchmarks: &[],
+    },
+    Backend {
+        name: "cuda",
+        package: "millpond-backend-cuda",
+        test_driver: Some(("millpond-cuda-test-driver", "libcuda.so")),
+        gpu_feature: Some("cuda"),
+        benchmarks: &["cuda"],
+    },
+];
