@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::ptr;
 use std::sync::Arc;
 
-use crate::{Error, Facts, Fence, Location, Region, Result, Stream};
+use crate::{Error, Facts, Fence, Location, Region, Result, Span, Stream};
 
 /// One device's raw memory, copies and fences.
 ///
@@ -85,6 +85,21 @@ pub unsafe trait Backend: Any + Debug + Send + Sync {
         // SAFETY: the caller vouches for both ranges; host memory's lengths fit `usize`.
         unsafe { ptr::copy_nonoverlapping(from, to.as_ptr(), len as usize) };
         Ok(())
+    }
+
+    /// Copies the bytes of another back end's span straight to `to`, after the work on the span's
+    /// streams and on `stream`, and waits for them. Returns `false`, having done nothing, if it
+    /// has no direct way; the bytes then go through the host.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write).
+    unsafe fn copy_from_peer(
+        &self,
+        _from: &Span<'_>,
+        _to: Location<'_>,
+        _stream: Stream,
+    ) -> Result<bool> {
+        Ok(false)
     }
 
     /// Sets `len` bytes to `byte`, in order on `stream`.

@@ -5,7 +5,9 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::{Backend, Direct, Error, Facts, Fence, Location, Region, Result, Stream, ToBackend};
+use crate::{
+    Backend, Direct, Error, Facts, Fence, Location, Region, Result, Span, Stream, ToBackend,
+};
 
 impl Direct {
     /// Wraps a foreign allocator, such as `malloc` and `free` or `cudaMalloc` and `cudaFree`.
@@ -137,6 +139,16 @@ where
     ) -> Result<()> {
         // SAFETY: as in `read`.
         unsafe { self.device.copy(from, to, len, stream) }
+    }
+
+    unsafe fn copy_from_peer(
+        &self,
+        from: &Span<'_>,
+        to: Location<'_>,
+        stream: Stream,
+    ) -> Result<bool> {
+        // SAFETY: as in `read`.
+        unsafe { self.device.copy_from_peer(from, to, stream) }
     }
 
     unsafe fn fill(&self, to: Location<'_>, len: u64, byte: u8, stream: Stream) -> Result<()> {

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use millpond_alloc_core::{
-    Backend, Error, Facts, Fence, Location, NullDevice, Paging, Region, Result, Stream, ToBackend,
+    Backend, Error, Facts, Fence, Location, NullDevice, Paging, Region, Result, Span, Stream,
+    ToBackend,
 };
 
 /// A back end that forwards to another, and counts reserved bytes and the calls that take, move
@@ -126,6 +127,16 @@ unsafe impl Backend for Meter {
     ) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.device.copy(from, to, len, stream) }
+    }
+
+    unsafe fn copy_from_peer(
+        &self,
+        from: &Span<'_>,
+        to: Location<'_>,
+        stream: Stream,
+    ) -> Result<bool> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.device.copy_from_peer(from, to, stream) }
     }
 
     unsafe fn fill(&self, to: Location<'_>, len: u64, byte: u8, stream: Stream) -> Result<()> {

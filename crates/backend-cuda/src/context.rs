@@ -1,0 +1,164 @@
+//! A device's context: entering it from any thread, and its pool of events.
+
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex};
+use std::{process, ptr};
+
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{self, CUcontext, CUevent, CUresult, CUstreamCaptureMode};
+use millpond_alloc_core::{Error, Result};
+
+use crate::driver::{call, check};
+use crate::held;
+
+#[derive(Debug)]
+pub(crate) struct Context {
+    native: ManuallyDrop<Arc<CudaContext>>,
+    /// The process that opened it. A forked child must not call the driver.
+    process: u32,
+    spare_events: Mutex<Vec<CUevent>>,
+}
+
+// SAFETY: events are handles that the driver lets any thread use.
+unsafe impl Send for Context {}
+// SAFETY: as above, and the list is under a lock.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub(crate) fn new(native: Arc<CudaContext>) -> Arc<Self> {
+        let native = ManuallyDrop::new(native);
+        Arc::new(Self { native, process: process::id(), spare_events: Mutex::default() })
+    }
+
+    pub(crate) fn native(&self) -> &Arc<CudaContext> {
+        &self.native
+    }
+
+    /// Makes the context current, and lets the thread make calls that a capture would forbid,
+    /// until the guard drops. Guards nest.
+    pub(crate) fn enter(&self) -> Result<Entered> {
+        if self.process != process::id() {
+            return Err(Error::DeviceLost("a CUDA context does not survive a fork".into()));
+        }
+        let ours = self.native.cu_ctx();
+        let previous = current()?;
+        let mut entered = Entered { _context: None, mode: None };
+        if previous != ours {
+            // SAFETY: `native` keeps the context alive.
+            unsafe { call!(cuCtxSetCurrent(ours)) }?;
+            entered._context = Some(Restore(previous));
+        }
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        entered.mode = Some(mode);
+        Ok(entered)
+    }
+
+    pub(crate) fn has_spare_event(&self) -> bool {
+        !held(self.spare_events.lock()).is_empty()
+    }
+
+    pub(crate) fn event(self: &Arc<Self>, _: &Entered) -> Result<Event> {
+        let mut raw = held(self.spare_events.lock()).pop().unwrap_or(ptr::null_mut());
+        if raw.is_null() {
+            let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(cuEventCreate(&mut raw, flags)) }?;
+        }
+        Ok(Event { raw, context: Arc::clone(self) })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // With no driver to talk to, the context is leaked: cudarc's drop would call it.
+        let Ok(mut entered) = self.enter() else { return };
+        for event in held(self.spare_events.get_mut()).drain(..) {
+            // SAFETY: the event is ours, and in no queue. The driver outlasts a pending record.
+            let _ = unsafe { sys::cuEventDestroy_v2(event) };
+        }
+        // The mode goes back while the context lives, and the thread's context after cudarc's drop.
+        let _restore = entered._context.take();
+        drop(entered);
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.native) };
+    }
+}
+
+fn current() -> Result<CUcontext> {
+    let mut context = ptr::null_mut();
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(cuCtxGetCurrent(&mut context)) }?;
+    Ok(context)
+}
+
+/// Makes a context current again when it drops, which cudarc never does.
+#[derive(Debug)]
+pub(crate) struct Restore(CUcontext);
+
+impl Restore {
+    pub(crate) fn current() -> Result<Self> {
+        current().map(Self)
+    }
+}
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        // SAFETY: this was the thread's context a moment ago, or is null, which unbinds.
+        let _ = unsafe { sys::cuCtxSetCurrent(self.0) };
+    }
+}
+
+/// Proof that the thread is in a context, in relaxed capture mode.
+#[derive(Debug)]
+pub(crate) struct Entered {
+    _context: Option<Restore>,
+    mode: Option<CUstreamCaptureMode>,
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if let Some(mode) = &mut self.mode {
+            // SAFETY: the pointer is to our field.
+            let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(mode) };
+        }
+    }
+}
+
+/// An event on loan from its context's pool.
+#[derive(Debug)]
+pub(crate) struct Event {
+    raw: CUevent,
+    context: Arc<Context>,
+}
+
+// SAFETY: the driver lets any thread use an event, and several at once.
+unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Sync for Event {}
+
+impl Event {
+    pub(crate) fn has_passed(&self, _: &Entered) -> Result<bool> {
+        // SAFETY: the event is alive.
+        match unsafe { sys::cuEventQuery(self.raw) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            code => check("cuEventQuery", code).map(|()| true),
+        }
+    }
+}
+
+impl Deref for Event {
+    type Target = CUevent;
+
+    fn deref(&self) -> &CUevent {
+        &self.raw
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        held(self.context.spare_events.lock()).push(self.raw);
+    }
+}

@@ -1,0 +1,164 @@
+//! Recording a stream's work as a graph, with its memory held in place.
+
+use std::mem::{self, ManuallyDrop};
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUstreamCaptureMode};
+use millpond_alloc_core::{Capture, Error, Result, Stream, ToAllocator};
+
+use crate::driver::call;
+use crate::streams::{Streams, Work};
+use crate::timeline::{Timeline, is_capturing};
+use crate::{Cuda, held};
+
+/// Work that was recorded once and can be launched many times.
+///
+/// It holds every block of its pool that the work allocated or used, even after they are freed,
+/// and lets go of them once it is dropped and its last launch has finished.
+#[derive(Debug)]
+pub struct Graph {
+    executable: CUgraphExec,
+    capture: Capture,
+    native: ManuallyDrop<Arc<CudaStream>>,
+    /// The stream that it was recorded on, and those that its blocks belong to.
+    peers: Vec<Stream>,
+    streams: Arc<Streams>,
+}
+
+// SAFETY: a graph may be used from any thread, one at a time, and every use takes `&mut self`.
+unsafe impl Send for Graph {}
+
+impl Graph {
+    /// Records what `work` puts on `stream`, without running it, and gives back `work`'s result.
+    /// If `work` fails or panics, the stream and the pool are left as usable as before.
+    ///
+    /// Allocating, freeing, fills and copies within the device are all legal inside. Whatever
+    /// would make the host wait for `stream` fails with [`Error::Recording`].
+    ///
+    /// # Safety
+    /// Fills and copies are only recorded too. So storage that `work` makes or grows is
+    /// uninitialised, even if it is made as zeros, and is not read outside the graph before a
+    /// launch; if the capture fails, not before it is written.
+    pub unsafe fn capture<R, E: From<Error>>(
+        pool: impl ToAllocator,
+        stream: &Arc<CudaStream>,
+        work: impl FnOnce() -> Result<R, E>,
+    ) -> Result<(Self, R), E> {
+        let pool = pool.to_allocator();
+        let streams = Arc::clone(&Cuda::of(&**pool.backend())?.streams);
+        let id = streams.adopt(stream)?;
+        let Some(timeline) = streams.timeline(id)?.filter(|_| id != Stream::DEFAULT) else {
+            let why = "CUDA cannot capture the default stream; make a stream for the graph";
+            return Err(Error::Invalid(why.into()).into());
+        };
+        // The pool's scope encloses the driver's: locals drop in reverse, also on an error.
+        let mut capture = Capture::begin(&pool, id)?;
+        let recording = Recording::begin(&streams, &timeline, stream)?;
+        let result = work()?;
+        let (executable, mut peers) = recording.finish()?;
+        capture.end();
+        peers.push(id);
+        let native = ManuallyDrop::new(Arc::clone(stream));
+        Ok((Self { executable, capture, native, peers, streams }, result))
+    }
+
+    /// Queues the work on the stream that it was recorded on.
+    ///
+    /// # Safety
+    /// As for [`launch_on`](Self::launch_on).
+    pub unsafe fn launch(&mut self) -> Result<()> {
+        let native = Arc::clone(&self.native);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.launch_on(&native) }
+    }
+
+    /// Queues the work on `stream`. It runs in order with the stream that it was recorded on and
+    /// with those that its blocks belong to, so storage is written before and read after as usual.
+    ///
+    /// # Safety
+    /// A launch touches memory without borrowing it. Memory from outside the graph's pool is still
+    /// alive, and the caller orders any other stream that uses the same bytes.
+    pub unsafe fn launch_on(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
+        let streams = &*self.streams;
+        let id = streams.adopt(stream)?;
+        let peers = || self.peers.iter().copied().filter(|&peer| peer != id);
+        self.capture.mark_used(id);
+        for peer in peers() {
+            streams.record(peer)?.map_or(Ok(()), |fence| streams.order(id, fence))?;
+        }
+        // SAFETY: the graph is alive, and the caller vouches for its memory.
+        let launch = |native| unsafe { call!(cuGraphLaunch(self.executable, native)) };
+        streams.run(id, Work::Queued, launch)?;
+        if peers().next().is_some()
+            && let Some(end) = streams.record(id)?
+        {
+            peers().try_for_each(|peer| streams.order(peer, end))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.streams.context.enter() else { return };
+        // SAFETY: neither is used again. The driver frees a running graph when it has finished.
+        unsafe {
+            let _ = sys::cuGraphExecDestroy(self.executable);
+            ManuallyDrop::drop(&mut self.native);
+        }
+    }
+}
+
+/// The driver's capture of a stream, which ends when this drops.
+struct Recording<'a> {
+    streams: &'a Streams,
+    timeline: &'a Timeline,
+    native: &'a CudaStream,
+}
+
+impl<'a> Recording<'a> {
+    fn begin(streams: &'a Streams, timeline: &'a Timeline, native: &'a CudaStream) -> Result<Self> {
+        let entered = streams.context.enter()?;
+        let _alone = held(timeline.native.write());
+        if is_capturing(&entered, native.cu_stream())? {
+            return Err(Error::Recording(timeline.id));
+        }
+        // This mode catches the recording thread's mistakes, and leaves other threads free.
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamBeginCapture_v2(native.cu_stream(), mode)) }?;
+        *held(timeline.graph_peers.lock()) = Some(Vec::new());
+        Ok(Self { streams, timeline, native })
+    }
+
+    fn finish(self) -> Result<(CUgraphExec, Vec<Stream>)> {
+        let peers = held(self.timeline.graph_peers.lock()).as_mut().map(mem::take);
+        let mut executable = ptr::null_mut();
+        // SAFETY: the graph is alive, and the pointer is to a local.
+        let build =
+            |graph| unsafe { call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)) };
+        ManuallyDrop::new(self).end(build)?;
+        Ok((executable, peers.unwrap_or_default()))
+    }
+
+    /// Ends the capture, and lends its graph to `build`.
+    fn end(&self, build: impl FnOnce(CUgraph) -> Result<()>) -> Result<()> {
+        *held(self.timeline.graph_peers.lock()) = None;
+        let _entered = self.streams.context.enter()?;
+        let mut graph = ptr::null_mut();
+        // SAFETY: this thread began the capture, and the pointer is to a local.
+        unsafe { call!(cuStreamEndCapture(self.native.cu_stream(), &mut graph)) }?;
+        let built = build(graph);
+        // SAFETY: the graph is ours, and an executable one does not need it.
+        let _ = unsafe { sys::cuGraphDestroy(graph) };
+        built
+    }
+}
+
+impl Drop for Recording<'_> {
+    fn drop(&mut self) {
+        let _ = self.end(|_| Ok(()));
+    }
+}

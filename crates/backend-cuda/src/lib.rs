@@ -1,0 +1,44 @@
+//! CUDA memory for millpond, on [`cudarc`].
+//!
+//! - [`Cuda`] is a device's own memory, with paging where the device has virtual memory.
+//! - [`Pinned`] is page-locked host memory, and [`copy_async`] moves bytes between the two.
+//! - [`CudaSpan`] and [`CudaSpanMut`] go to cudarc's launches, copies and cuBLAS.
+//! - [`Graph`] records work once, and keeps its memory in place for every launch.
+//!
+//! The driver is loaded at run time, so this builds with no toolkit. Every call runs in its
+//! owner's context, from any thread, and leaves the thread's own context as it was.
+//!
+//! ```
+//! use millpond_alloc_core::{Backend, Error};
+//! use millpond_backend_cuda::Cuda;
+//!
+//! match Cuda::open(0) {
+//!     Ok(device) => println!("{}", device.facts().description),
+//!     Err(Error::Unavailable(why)) => println!("{why}"),
+//!     Err(error) => return Err(error),
+//! }
+//! # Ok(())
+//! ```
+
+mod context;
+mod device;
+mod driver;
+mod graph;
+mod paging;
+mod pinned;
+mod span;
+mod streams;
+mod timeline;
+
+pub use cudarc;
+pub use device::Cuda;
+pub use graph::Graph;
+pub use pinned::{Pinned, copy_async};
+pub use span::{CudaSpan, CudaSpanMut};
+
+use std::sync::{LockResult, PoisonError};
+
+/// Takes a lock without poisoning: no user code runs under ours, so none is left half-done.
+fn held<G>(lock: LockResult<G>) -> G {
+    lock.unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,162 @@
+//! Typed spans that cudarc takes in place of its own slices.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::sys::{CUdeviceptr, CUresult};
+use cudarc::driver::{
+    CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, LaunchArgs, PushKernelArg,
+    SyncOnDrop,
+};
+use millpond_alloc_core::{Error, Result, Span, SpanMut, Stream};
+
+use crate::device::streams_of;
+use crate::streams::Streams;
+
+/// Elements on a CUDA device, borrowed for work that reads them.
+///
+/// Making one marks its stream as a user of the block, and orders it after the last write. Copies
+/// and cuBLAS may take it on any stream. cudarc does not tell a kernel's arguments where they
+/// run, so **a launch must be on the stream that this was made for**.
+#[derive(Debug)]
+pub struct CudaSpan<'a, T> {
+    span: Span<'a>,
+    target: Target<'a, T>,
+}
+
+/// As [`CudaSpan`], for work that also writes. Its stream follows all the block's other users.
+#[derive(Debug)]
+pub struct CudaSpanMut<'a, T> {
+    span: SpanMut<'a>,
+    target: Target<'a, T>,
+}
+
+#[derive(Debug)]
+struct Target<'a, T> {
+    streams: &'a Streams,
+    stream: Arc<CudaStream>,
+    address: CUdeviceptr,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<'a, T: Pod> Target<'a, T> {
+    fn new(span: &Span<'a>, stream: &Arc<CudaStream>) -> Result<(Self, Stream)> {
+        let streams = streams_of(span)?;
+        let (size, align) = (size_of::<T>() as u64, align_of::<T>() as u64);
+        let address = span.address().unwrap_or(align);
+        if size == 0 || !span.len().is_multiple_of(size) {
+            let why = format!("{} bytes are not whole elements of {size} bytes", span.len());
+            return Err(Error::Length(why));
+        } else if !address.is_multiple_of(align) {
+            return Err(Error::Invalid(format!("{address:#x} is not aligned to {align} bytes")));
+        }
+        let (len, id) = ((span.len() / size) as usize, streams.adopt(stream)?);
+        let target = Self { streams, stream: stream.clone(), address, len, element: PhantomData };
+        target.note_home(span, id);
+        Ok((target, id))
+    }
+}
+
+impl<T> Target<'_, T> {
+    /// Lets a graph that is being recorded on `stream` know which stream the block belongs to.
+    fn note_home(&self, span: &Span<'_>, stream: Stream) {
+        if let Ok(Some(timeline)) = self.streams.timeline(stream) {
+            timeline.note_peer(span.stream());
+        }
+    }
+
+    /// The pointer for work on `stream`, which is `marked` as a user if it has a number and all
+    /// went well. If not, the host waits before and after the work.
+    fn pointer<'s>(
+        &self,
+        span: &Span<'_>,
+        stream: &'s CudaStream,
+        marked: Option<Stream>,
+    ) -> (CUdeviceptr, SyncOnDrop<'s>) {
+        if let Some(id) = marked {
+            self.note_home(span, id);
+            (self.address, SyncOnDrop::Record(None))
+        } else if span.synchronize().is_ok() {
+            (self.address, SyncOnDrop::Sync(Some(stream)))
+        } else {
+            // No error can be returned, so the work gets no memory, and cudarc reports this next.
+            let refusal = Err::<(), _>(DriverError(CUresult::CUDA_ERROR_ILLEGAL_STATE));
+            stream.context().record_err(refusal);
+            (0, SyncOnDrop::Record(None))
+        }
+    }
+
+    fn read<'s>(&self, span: &Span<'_>, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
+        let marked = self.streams.find(stream).filter(|&id| span.read_on(id).is_ok());
+        self.pointer(span, stream, marked)
+    }
+}
+
+impl<'a, T: Pod> CudaSpan<'a, T> {
+    /// Prepares `span` for work on `stream`, which is adopted if need be.
+    pub fn new(span: Span<'a>, stream: &Arc<CudaStream>) -> Result<Self> {
+        let (target, id) = Target::new(&span, stream)?;
+        span.read_on(id)?;
+        Ok(Self { span, target })
+    }
+}
+
+impl<'a, T: Pod> CudaSpanMut<'a, T> {
+    /// Prepares `span` for work on `stream`, which is adopted if need be.
+    pub fn new(mut span: SpanMut<'a>, stream: &Arc<CudaStream>) -> Result<Self> {
+        let (target, id) = Target::new(&span, stream)?;
+        span.write_on(id)?;
+        Ok(Self { span, target })
+    }
+}
+
+macro_rules! readable {
+    ($($name:ident),*) => {$(
+        impl<T> DeviceSlice<T> for $name<'_, T> {
+            fn len(&self) -> usize {
+                self.target.len
+            }
+
+            fn stream(&self) -> &Arc<CudaStream> {
+                &self.target.stream
+            }
+        }
+
+        impl<T> DevicePtr<T> for $name<'_, T> {
+            fn device_ptr<'s>(&'s self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
+                self.target.read(&self.span, stream)
+            }
+        }
+
+        // SAFETY: the argument is a device pointer, and is borrowed for as long as the builder.
+        unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b $name<'_, T>> for LaunchArgs<'a> {
+            fn arg(&mut self, span: &'b $name<'_, T>) -> &mut Self {
+                // As for an exclusive argument.
+                drop(span.device_ptr(&span.target.stream));
+                self.arg(&span.target.address)
+            }
+        }
+    )*};
+}
+
+readable!(CudaSpan, CudaSpanMut);
+
+impl<T> DevicePtrMut<T> for CudaSpanMut<'_, T> {
+    fn device_ptr_mut<'s>(&'s mut self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
+        let marked = self.target.streams.find(stream).filter(|&id| self.span.write_on(id).is_ok());
+        self.target.pointer(&self.span, stream, marked)
+    }
+}
+
+// SAFETY: the argument is a device pointer, and is borrowed for as long as the builder.
+unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut CudaSpanMut<'_, T>> for LaunchArgs<'a> {
+    fn arg(&mut self, span: &'b mut CudaSpanMut<'_, T>) -> &mut Self {
+        // A copy on another stream may have used the span since it was made. If it cannot be
+        // ordered again, cudarc holds an error, which fails the launch.
+        let stream = Arc::clone(&span.target.stream);
+        drop(span.device_ptr_mut(&stream));
+        self.arg(&span.target.address)
+    }
+}

@@ -1,0 +1,178 @@
+//! One stream: its native handle while it is open, and the events behind its fences.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, RwLock};
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::{self, CUresult, CUstream, CUstreamCaptureStatus};
+use millpond_alloc_core::{Error, Result, Stream};
+
+use crate::context::{Context, Entered, Event};
+use crate::driver::{call, check};
+use crate::held;
+
+/// The most events that one stream keeps.
+const MAX_EVENTS: usize = 256;
+
+#[derive(Debug)]
+pub(crate) struct Timeline {
+    pub(crate) id: Stream,
+    /// `None` once closed. Shared to queue work; exclusive to close or to begin a capture, so that
+    /// neither comes between a look at the stream and the call that relies on it.
+    pub(crate) native: RwLock<Option<Arc<CudaStream>>>,
+    /// Whether it closes as soon as we hold the last handle.
+    adopted: bool,
+    /// Whether it was asked to close, which must wait while it is capturing.
+    closing: AtomicBool,
+    events: Mutex<Events>,
+    /// While a [`Graph`](crate::Graph) records it: the other streams whose blocks the graph uses.
+    pub(crate) graph_peers: Mutex<Option<Vec<Stream>>>,
+}
+
+#[derive(Debug, Default)]
+struct Events {
+    last: u64,
+    /// Every fence up to this value has passed.
+    passed: u64,
+    /// By rising value. A fence stands for the first event at or after its own value.
+    queue: VecDeque<(u64, Arc<Event>)>,
+}
+
+impl Events {
+    fn pass(&mut self, value: u64) {
+        self.passed = self.passed.max(value);
+        let count = self.queue.partition_point(|&(at, _)| at <= value);
+        self.queue.drain(..count);
+    }
+
+    fn retire(&mut self, entered: &Entered) -> Result<()> {
+        while let Some((value, event)) = self.queue.front()
+            && event.has_passed(entered)?
+        {
+            self.pass(*value);
+        }
+        Ok(())
+    }
+}
+
+impl Timeline {
+    pub(crate) fn new(id: Stream, native: Arc<CudaStream>, adopted: bool) -> Arc<Self> {
+        Arc::new(Self {
+            id,
+            native: RwLock::new(Some(native)),
+            adopted,
+            closing: AtomicBool::new(false),
+            events: Mutex::default(),
+            graph_peers: Mutex::default(),
+        })
+    }
+
+    /// The value of a fence after all its work, or `None` if that is known to be done.
+    pub(crate) fn record(&self, context: &Arc<Context>, entered: &Entered) -> Result<Option<u64>> {
+        match &*held(self.native.read()) {
+            Some(native) => self.push(context, entered, native.cu_stream()).map(Some),
+            None => Ok(held(self.events.lock()).queue.back().map(|&(value, _)| value)),
+        }
+    }
+
+    fn push(&self, context: &Arc<Context>, entered: &Entered, native: CUstream) -> Result<u64> {
+        if is_capturing(entered, native)? {
+            return Err(Error::Recording(self.id));
+        }
+        let mut events = held(self.events.lock());
+        if !context.has_spare_event() {
+            events.retire(entered)?;
+        }
+        if events.queue.len() >= MAX_EVENTS {
+            // A fence that loses its event passes with the next one: late, but never early.
+            let mut keep = true;
+            events.queue.retain(|_| {
+                keep = !keep;
+                keep
+            });
+        }
+        let event = context.event(entered)?;
+        // SAFETY: both are alive and of this context, and no one else has the event.
+        unsafe { call!(cuEventRecord(*event, native)) }?;
+        events.last += 1;
+        let value = events.last;
+        events.queue.push_back((value, Arc::new(event)));
+        Ok(value)
+    }
+
+    /// The event that stands for `value`, with its own value, unless that is known to have passed.
+    /// It is not recorded again while the caller holds it.
+    pub(crate) fn event(&self, value: u64) -> Result<Option<(u64, Arc<Event>)>> {
+        let events = held(self.events.lock());
+        if value <= events.passed {
+            return Ok(None);
+        }
+        let found = events.queue.get(events.queue.partition_point(|&(at, _)| at < value));
+        let unknown = || Error::Invalid(format!("{} has no fence {value}", self.id));
+        found.cloned().map(Some).ok_or_else(unknown)
+    }
+
+    pub(crate) fn pass(&self, value: u64) {
+        held(self.events.lock()).pass(value);
+    }
+
+    pub(crate) fn ask_to_close(&self) {
+        self.closing.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether it should close now: it was asked to, or its user has dropped it. Never blocks.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        let dropped = |native: &Arc<CudaStream>| {
+            self.adopted && Arc::strong_count(native) == 1 && Arc::weak_count(native) == 0
+        };
+        self.closing.load(Ordering::Relaxed)
+            || self.native.try_read().is_ok_and(|native| native.as_ref().is_some_and(dropped))
+    }
+
+    /// Records a last fence, and hands over the native stream, which gets no further call.
+    pub(crate) fn close(
+        &self,
+        context: &Arc<Context>,
+        entered: &Entered,
+    ) -> Result<Option<Arc<CudaStream>>> {
+        self.ask_to_close();
+        let mut native = held(self.native.write());
+        if let Some(native) = &*native {
+            self.push(context, entered, native.cu_stream())?;
+        }
+        Ok(native.take())
+    }
+
+    /// Whether it is closed, and all its fences are known to have passed.
+    pub(crate) fn is_finished(&self) -> bool {
+        self.native.try_read().is_ok_and(|native| native.is_none())
+            && held(self.events.lock()).queue.is_empty()
+    }
+
+    pub(crate) fn retire(&self, entered: &Entered) -> Result<()> {
+        held(self.events.lock()).retire(entered)
+    }
+
+    /// Notes, if a graph is being recorded here, that it uses blocks of `peer`.
+    pub(crate) fn note_peer(&self, peer: Stream) {
+        if let Some(peers) = &mut *held(self.graph_peers.lock())
+            && peer != self.id
+            && !peers.contains(&peer)
+        {
+            peers.push(peer);
+        }
+    }
+}
+
+/// Whether work on `native` would go into a graph, or spoil one.
+pub(crate) fn is_capturing(_: &Entered, native: CUstream) -> Result<bool> {
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    // SAFETY: the caller keeps the stream alive, and the pointer is to a local.
+    match unsafe { sys::cuStreamIsCapturing(native, &mut status) } {
+        // The default stream, while a stream that it would wait for is capturing.
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
+        code => check("cuStreamIsCapturing", code)
+            .map(|()| status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE),
+    }
+}
