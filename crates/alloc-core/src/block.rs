@@ -34,7 +34,11 @@ impl Owner {
 /// }
 /// ```
 #[must_use = "a dropped block leaks: give it back with `deallocate`"]
-pub struct Block {
+pub struct Block(Box<Header>);
+
+/// Boxed, so that a block travels in one register. Allocators [renew](Block::renew) the boxes of
+/// freed blocks, and so need no heap allocation on a hit.
+struct Header {
     region: Option<NonNull<Region>>,
     /// With no region, the alignment, which stands in for an address.
     offset: u64,
@@ -68,7 +72,15 @@ impl Block {
         token: u64,
     ) -> Self {
         let region = Some(NonNull::from(at.region));
-        Self { region, offset: at.offset, size, stream, owner, token, uses: OnceBox::new() }
+        Self(Box::new(Header {
+            region,
+            offset: at.offset,
+            size,
+            stream,
+            owner,
+            token,
+            uses: OnceBox::new(),
+        }))
     }
 
     /// A block of no bytes, in no region and in nobody's books. Any allocator takes it back.
@@ -76,32 +88,40 @@ impl Block {
     pub fn empty(align: u64, stream: Stream) -> Self {
         let offset = align.max(1);
         let uses = OnceBox::new();
-        Self { region: None, offset, size: 0, stream, owner: Owner(0), token: 0, uses }
+        Self(Box::new(Header {
+            region: None,
+            offset,
+            size: 0,
+            stream,
+            owner: Owner(0),
+            token: 0,
+            uses,
+        }))
     }
 
     /// Bytes requested.
     #[inline]
     pub fn size(&self) -> u64 {
-        self.size
+        self.0.size
     }
 
     /// The stream that it was allocated on.
     #[inline]
     pub fn stream(&self) -> Stream {
-        self.stream
+        self.0.stream
     }
 
     /// Its region and offset, unless it is [empty](Self::empty).
     #[inline]
     pub fn location(&self) -> Option<Location<'_>> {
         // SAFETY: `new` requires the region to outlive the block.
-        self.region.map(|region| unsafe { region.as_ref() }.at(self.offset))
+        self.0.region.map(|region| unsafe { region.as_ref() }.at(self.0.offset))
     }
 
     /// Its address, on a device that has addresses. An empty block's is aligned and not zero.
     #[inline]
     pub fn address(&self) -> Option<u64> {
-        self.location().map_or(Some(self.offset), Location::address)
+        self.location().map_or(Some(self.0.offset), Location::address)
     }
 
     /// Its host pointer, where the host can reach it. An empty block's is aligned and dangling.
@@ -109,7 +129,7 @@ impl Block {
     pub fn host(&self) -> Option<NonNull<u8>> {
         match self.location() {
             Some(at) => at.host(),
-            None => NonNull::new(ptr::without_provenance_mut(self.offset as usize)),
+            None => NonNull::new(ptr::without_provenance_mut(self.0.offset as usize)),
         }
     }
 }
@@ -119,7 +139,18 @@ impl Block {
     /// The token given to [`Block::new`], if `owner` made this block.
     #[inline]
     pub fn token(&self, owner: Owner) -> Option<u64> {
-        (self.owner == owner).then_some(self.token)
+        (self.0.owner == owner).then_some(self.0.token)
+    }
+
+    /// Turns a freed block into a new one, as [`Block::new`] would make it, with no heap allocation.
+    ///
+    /// # Safety
+    /// As for [`Block::new`]. The caller made this block, and it [is unmarked](Self::is_unmarked).
+    #[inline]
+    pub unsafe fn renew(&mut self, at: Location<'_>, size: u64, stream: Stream, token: u64) {
+        let header = &mut *self.0;
+        (header.region, header.offset) = (Some(NonNull::from(at.region)), at.offset);
+        (header.size, header.stream, header.token) = (size, stream, token);
     }
 
     /// Changes which bytes of its region the block covers.
@@ -127,15 +158,16 @@ impl Block {
     /// # Safety
     /// As for [`Block::new`], and the block is not [empty](Self::empty). It must cover what its
     /// allocator expects again before it is passed to that allocator to be grown or freed.
+    #[inline]
     pub unsafe fn reframe(&mut self, offset: u64, size: u64) {
-        self.offset = offset;
-        self.size = size;
+        self.0.offset = offset;
+        self.0.size = size;
     }
 
     /// Notes that work on `stream` may touch the block.
     #[inline]
     pub fn note_stream(&self, stream: Stream, backend: &dyn crate::Backend) {
-        if stream != self.stream {
+        if stream != self.0.stream {
             self.uses().add_stream(stream, backend);
         }
     }
@@ -148,21 +180,21 @@ impl Block {
     /// Whether no other stream and no capture was ever noted.
     #[inline]
     pub fn is_unmarked(&self) -> bool {
-        self.uses.get().is_none()
+        self.0.uses.get().is_none()
     }
 
     /// The streams noted, not counting its own.
     pub fn other_streams(&self) -> Vec<Stream> {
-        self.uses.get().map_or_else(Vec::new, |uses| lock(uses).streams.clone())
+        self.0.uses.get().map_or_else(Vec::new, |uses| lock(uses).streams.clone())
     }
 
     /// The captures noted.
     pub fn captures(&self) -> Vec<CaptureId> {
-        self.uses.get().map_or_else(Vec::new, |uses| lock(uses).captures.clone())
+        self.0.uses.get().map_or_else(Vec::new, |uses| lock(uses).captures.clone())
     }
 
     pub(crate) fn uses(&self) -> MutexGuard<'_, Uses> {
-        lock(self.uses.get_or_init(|| Box::new(Mutex::new(Uses::new(self.stream)))))
+        lock(self.0.uses.get_or_init(|| Box::new(Mutex::new(Uses::new(self.0.stream)))))
     }
 }
 
@@ -170,8 +202,8 @@ impl fmt::Debug for Block {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Block")
             .field("at", &self.location().map(|at| (at.region.id(), at.offset)))
-            .field("size", &self.size)
-            .field("stream", &self.stream)
+            .field("size", &self.0.size)
+            .field("stream", &self.0.stream)
             .finish_non_exhaustive()
     }
 }

@@ -1,5 +1,7 @@
 //! The counters behind [`Stats`], for those who write allocators.
 
+use std::mem::take;
+
 use crate::Stats;
 
 /// The counters that an allocator keeps under its own lock.
@@ -8,10 +10,11 @@ use crate::Stats;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Books {
-    live: u64,
+    /// Signed, since a block may be entered in one thread's books and struck from another's.
+    live: i64,
     /// `live` with its padding.
-    used: u64,
-    peak_live: u64,
+    used: i64,
+    peak_live: i64,
     allocations: u64,
     frees: u64,
     allocated_bytes: u64,
@@ -40,8 +43,8 @@ impl Books {
     /// A live block grew by `size` bytes, and by `padded` after rounding.
     #[inline]
     pub fn grown(&mut self, size: u64, padded: u64) {
-        self.live += size;
-        self.used += padded;
+        self.live += size as i64;
+        self.used += padded as i64;
         self.allocated_bytes = self.allocated_bytes.wrapping_add(size);
         self.peak_live = self.peak_live.max(self.live);
     }
@@ -50,8 +53,19 @@ impl Books {
     #[inline]
     pub fn freed(&mut self, size: u64, padded: u64) {
         self.frees += 1;
-        self.live -= size;
-        self.used -= padded;
+        self.live -= size as i64;
+        self.used -= padded as i64;
+    }
+
+    /// Moves the allocations and frees that `part` has counted, as for one thread, into these books.
+    #[inline]
+    pub fn absorb(&mut self, part: &mut Self) {
+        self.peak_live = self.peak_live.max(self.live + take(&mut part.peak_live));
+        self.live += take(&mut part.live);
+        self.used += take(&mut part.used);
+        self.allocations += take(&mut part.allocations);
+        self.frees += take(&mut part.frees);
+        self.allocated_bytes = self.allocated_bytes.wrapping_add(take(&mut part.allocated_bytes));
     }
 
     /// The device handed out `bytes`.
@@ -73,12 +87,12 @@ impl Books {
 
     /// Reserved bytes that are in no other column.
     pub fn cached(&self) -> u64 {
-        self.reserved.saturating_sub(self.used + self.pending + self.held)
+        self.reserved.saturating_sub(self.used.max(0) as u64 + self.pending + self.held)
     }
 
     /// Blocks that are live.
     pub fn active(&self) -> u64 {
-        self.allocations - self.frees
+        self.allocations.saturating_sub(self.frees)
     }
 
     /// Starts the peaks again from the present values.
@@ -99,13 +113,13 @@ impl Books {
     pub fn stats(&self) -> Stats {
         Stats {
             reserved: self.reserved,
-            live: self.live,
-            padding: self.used - self.live,
+            live: self.live.max(0) as u64,
+            padding: (self.used - self.live).max(0) as u64,
             pending: self.pending,
             held: self.held,
             cached: self.cached(),
             peak_reserved: self.peak_reserved,
-            peak_live: self.peak_live,
+            peak_live: self.peak_live.max(0) as u64,
             active: self.active(),
             allocations: self.allocations,
             frees: self.frees,

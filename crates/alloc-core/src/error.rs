@@ -140,18 +140,18 @@ impl fmt::Display for OutOfMemory {
 /// A block that was given to the wrong allocator, handed back so that it is not lost.
 #[derive(Debug, thiserror::Error)]
 #[error("the block belongs to another allocator")]
-pub struct ForeignBlock(Box<Block>);
+pub struct ForeignBlock(Block);
 
 impl ForeignBlock {
     /// Refuses `block`.
     #[cold]
     pub fn new(block: Block) -> Self {
-        Self(Box::new(block))
+        Self(block)
     }
 
     /// The block, still live in its own allocator.
     pub fn into_block(self) -> Block {
-        *self.0
+        self.0
     }
 }
 

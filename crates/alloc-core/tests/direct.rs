@@ -14,12 +14,7 @@ fn a_freed_region_waits_for_every_stream_that_used_it() -> Result<()> {
     let block = direct.allocate(&Request::new(1024))?;
     direct.mark_used(&block, other)?;
     direct.deallocate(block)?;
-    for (stream, pending) in [(Stream::DEFAULT, 1024), (other, 0)] {
-        device.finish(stream);
-        let _live = direct.allocate(&Request::new(256))?;
-        assert_eq!(direct.stats().pending, pending);
-    }
-    assert_eq!((device.counts().reserved, device.counts().waits), (512, 0));
+    assert_eq!((device.counts().reserved, device.counts().waits), (0, 2));
     Ok(())
 }
 
@@ -27,9 +22,13 @@ fn a_freed_region_waits_for_every_stream_that_used_it() -> Result<()> {
 fn a_full_device_waits_for_no_more_fences_than_it_needs() -> Result<()> {
     let device = NullDevice::builder().manual_fences().capacity(2048).build()?;
     let (direct, request) = (Direct::new(&device), Request::new(1024));
-    for block in [direct.allocate(&request)?, direct.allocate(&request)?] {
+    let blocks = [direct.allocate(&request)?, direct.allocate(&request)?];
+    // Regions freed during a freeze are left pending when it ends.
+    direct.freeze()?;
+    for block in blocks {
         direct.deallocate(block)?;
     }
+    direct.unfreeze();
     let _live = direct.allocate(&request)?;
     assert_eq!((device.counts().waits, direct.stats().pending), (1, 1024));
     Ok(())

@@ -18,9 +18,11 @@
 //! books) around one *placement*, which only decides where blocks go and has no `unsafe`.
 
 mod best_fit;
+mod biased;
 mod builder;
 mod engine;
 mod events;
+mod lock;
 mod placement;
 mod policy;
 mod pool;

@@ -93,6 +93,7 @@ impl<P: Placement> State<P> {
 
 impl<P: Placement> Engine<P> {
     pub(super) fn open_scope(&self, stream: Stream) -> Result<CaptureId> {
+        let _recall = self.recall();
         // Nothing can be waited for inside the scope, so other streams' memory is made usable now.
         if self.facts.reuse == Reuse::SameStream {
             self.drain()?;

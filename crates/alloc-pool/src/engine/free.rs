@@ -5,18 +5,43 @@ use std::sync::atomic::Ordering;
 use millpond_alloc_core::{Block, Error, Fence, Result, Reuse, Stream};
 
 use super::pending::{Parked, Then};
+use super::state::State;
 use super::{Engine, flag};
+use crate::lock::Guard;
 use crate::placement::{Piece, Placement, Slot};
 
 impl<P: Placement> Engine<P> {
     /// Frees a plain block that its own stream can reuse at once.
     #[inline(always)]
-    pub(super) fn recycle(&self, slot: Slot, size: u64, stream: Stream) {
-        let mut guard = self.state();
+    pub(super) fn recycle(&self, block: Block, token: u64) {
+        if !P::THREAD_CACHES {
+            self.recycle_in_pool(self.state(), block, token as Slot);
+        } else if let Some(block) = self.give_to_thread(block, token) {
+            self.recycle_past_thread(block, token);
+        }
+    }
+
+    /// The thread may only have used another pool last, or lack a permit.
+    #[inline(never)]
+    fn recycle_past_thread(&self, block: Block, token: u64) {
+        let slot = token as Slot;
+        self.find_cache();
+        let Some(block) = self.give_to_thread(block, token) else { return };
+        let mut state = self.state();
+        let permitted = block.stream() == Stream::DEFAULT && self.permit(&mut state, slot);
+        let refused = if permitted { self.give_to_thread(block, token) } else { Some(block) };
+        if let Some(block) = refused {
+            self.recycle_in_pool(state, block, slot);
+        }
+    }
+
+    #[inline(always)]
+    fn recycle_in_pool(&self, mut guard: Guard<'_, State<P>>, block: Block, slot: Slot) {
         let state = &mut *guard;
-        let lane = state.lanes.of(stream, false);
+        let lane = state.lanes.of(block.stream(), false);
         let padded = state.placement.put(slot, lane);
-        state.books.freed(size, padded);
+        state.books.freed(block.size(), padded);
+        state.husks.push(block);
         if state.needs_eviction() {
             drop(guard);
             self.evict_if_needed();
@@ -40,9 +65,9 @@ impl<P: Placement> Engine<P> {
         let fence_own =
             growable || !matches!(self.facts.reuse, Reuse::Immediate | Reuse::SameStream);
         let (mut unfenced, mut fences) = (block.other_streams(), Vec::new());
-        if token == u64::from(slot) && block.is_unmarked() {
+        if token & flag::ANY == 0 && block.is_unmarked() {
             match self.record(own) {
-                Ok(None) => return self.recycle(slot, block.size(), own),
+                Ok(None) => return self.recycle(block, token),
                 Ok(Some(fence)) => fences.push(fence),
                 Err(_) => unfenced.push(own),
             }

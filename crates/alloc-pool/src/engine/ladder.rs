@@ -65,7 +65,7 @@ impl<P: Placement> Engine<P> {
         mut attempt: impl FnMut(&Turn<'_>, bool) -> Result<Attempt<T>>,
     ) -> Result<T> {
         let (mut gathers, mut blind_retries) = (0, 0);
-        let mut last_seen = None;
+        let (mut last_seen, mut recall) = (None, None);
         // True the first time, and then whenever other threads were served in between.
         let mut pool_changed = || {
             let now = Some(self.state().books.stats().allocations);
@@ -81,6 +81,10 @@ impl<P: Placement> Engine<P> {
                 Attempt::Again => continue,
                 Attempt::After(fence) => {
                     self.wait(fence)?;
+                    continue;
+                }
+                Attempt::Short(_) | Attempt::Hopeless if P::THREAD_CACHES && recall.is_none() => {
+                    recall = Some(self.recall());
                     continue;
                 }
                 Attempt::Short(bytes) if self.wait_for(bytes)? => continue,

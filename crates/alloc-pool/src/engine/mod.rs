@@ -16,12 +16,14 @@ mod release;
 mod serve;
 mod state;
 mod supply;
+mod threads;
 
 use std::cell::Cell;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crossbeam_utils::CachePadded;
 use millpond_alloc_core::{
     Allocator, Backend, Block, CaptureId, Error, Facts, ForeignBlock, Owner, Request, Result,
     Reuse, Stats, Stream,
@@ -31,15 +33,19 @@ pub(crate) use handler::Handler;
 use state::State;
 
 use crate::events::event;
-use crate::placement::{Placement, Slot, Want};
+use crate::lock::{Guard, Lock};
+use crate::placement::Placement;
+use crate::size_class::Classifier;
 
 /// A block's token is its slot, and these flags for the rare blocks that need more at their free.
+/// Its top bits belong to the per-thread caches.
 mod flag {
     pub(super) const LABELLED: u64 = 1 << 32;
     pub(super) const LONG_LIVED: u64 = 1 << 33;
     /// The slot is a region index, and the placement does not know the block.
     pub(super) const GROWABLE: u64 = 1 << 34;
     pub(super) const MADE_IN_CAPTURE: u64 = 1 << 35;
+    pub(super) const ANY: u64 = LABELLED | LONG_LIVED | GROWABLE | MADE_IN_CAPTURE;
 }
 
 /// What a request does that would take the pool past its limit.
@@ -54,11 +60,13 @@ pub(crate) struct Engine<P: Placement> {
     /// A copy, so that a hit makes no virtual call.
     facts: Facts,
     owner: Owner,
+    classifier: Classifier,
     handler: Option<Handler>,
     at_limit: AtLimit,
     /// Whether any capture's scope is open. It is written under the `state` lock.
     recording: AtomicBool,
-    state: Mutex<State<P>>,
+    /// On its own cache lines, since every thread reads the fields above.
+    state: CachePadded<Lock<State<P>>>,
     device: Mutex<()>,
 }
 
@@ -89,12 +97,17 @@ impl<P: Placement> Engine<P> {
         let mut facts = backend.facts().clone();
         // With sizes this far below 2^64, sums of a few of them cannot overflow.
         facts.max_region = facts.max_region.min(1 << 60) / facts.alignment * facts.alignment;
-        let state = Mutex::new(State::new(placement, facts.reuse));
+        if P::THREAD_CACHES {
+            crate::biased::prepare();
+        }
+        let classifier = placement.classifier();
+        let state = CachePadded::new(Lock::new(State::new(placement, facts.reuse)));
         let (owner, recording) = (Owner::unique(), AtomicBool::new(false));
         Arc::new(Self {
             backend,
             facts,
             owner,
+            classifier,
             handler,
             at_limit,
             recording,
@@ -104,8 +117,12 @@ impl<P: Placement> Engine<P> {
     }
 
     #[inline]
-    fn state(&self) -> MutexGuard<'_, State<P>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> Guard<'_, State<P>> {
+        let mut state = self.state.lock();
+        if P::THREAD_CACHES {
+            self.report_in(&mut state);
+        }
+        state
     }
 
     fn turn(&self) -> Turn<'_> {
@@ -156,23 +173,17 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
     }
 
     fn allocate(&self, request: &Request) -> Result<Block> {
-        if self.is_plain(request) {
-            let mut guard = self.state();
-            let state = &mut *guard;
-            if state.is_calm() {
-                let size = state.placement.round(request.size);
-                let lane = state.lanes.of(request.stream, false);
-                let want = Want { size, align: self.facts.alignment, lane };
-                if let Some(piece) = state.placement.take(want) {
-                    state.books.allocated(request.size, piece.size);
-                    let block = self.block(state, piece, request, 0);
-                    drop(guard);
-                    self.announce(request, true);
-                    return Ok(block);
-                }
-            }
+        if !self.is_plain(request) {
+            return self.allocate_slowly(request, false);
         }
-        self.allocate_slowly(request, false)
+        if !P::THREAD_CACHES {
+            return self.allocate_plainly(request);
+        }
+        let Some(block) = self.take_from_thread(request) else {
+            return self.allocate_past_thread(request);
+        };
+        self.announce(request, true);
+        Ok(block)
     }
 
     fn deallocate(&self, block: Block) -> Result<(), ForeignBlock> {
@@ -180,17 +191,18 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
             return if block.location().is_none() { Ok(()) } else { Err(ForeignBlock::new(block)) };
         };
         event!(TRACE, "free", device = &*self.facts.name, size = block.size());
-        match Slot::try_from(token) {
-            Ok(slot) if block.is_unmarked() && self.facts.reuse != Reuse::AfterFence => {
-                self.recycle(slot, block.size(), block.stream());
-            }
-            _ => self.free_slowly(block, token),
+        if token & flag::ANY == 0 && block.is_unmarked() && self.facts.reuse != Reuse::AfterFence {
+            self.recycle(block, token);
+        } else {
+            self.free_slowly(block, token);
         }
         Ok(())
     }
 
     fn stats(&self) -> Stats {
-        self.state().stats()
+        let mut state = self.state();
+        let (shelved, _) = self.audit(&mut state);
+        state.stats(shelved)
     }
 
     fn allocate_zeroed(&self, request: &Request) -> Result<Block> {
@@ -230,6 +242,7 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
     }
 
     fn reset(&self) -> Result<()> {
+        let _recall = self.recall();
         let state = self.state();
         let active = state.books.active() + state.captures.held_blocks(&state.placement);
         drop(state);
@@ -244,11 +257,13 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
     }
 
     fn reset_peaks(&self) {
-        self.state().books.reset_peaks();
+        let mut state = self.state();
+        self.audit(&mut state);
+        state.books.reset_peaks();
     }
 
     fn freeze(&self) -> Result<()> {
-        let _turn = self.turn();
+        let (_recall, _turn) = (self.recall(), self.turn());
         self.state().frozen = true;
         Ok(())
     }
@@ -276,7 +291,9 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
 
     fn verify(&self) -> Result<()> {
         let _turn = self.turn();
-        self.state().verify().map_err(Error::Corrupt)
+        let mut state = self.state();
+        let (_, shelved_bytes) = self.audit(&mut state);
+        state.verify(shelved_bytes).map_err(Error::Corrupt)
     }
 }
 

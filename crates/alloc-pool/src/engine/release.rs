@@ -85,6 +85,7 @@ impl<P: Placement> Engine<P> {
 
     /// Starts the oldest idle memory back to the device, until both caps hold. Never waits.
     fn evict(&self, turn: &Turn<'_>) -> Result<()> {
+        let _recall = self.recall();
         self.reclaim(turn)?;
         let mut state = self.state();
         if !state.is_calm() {
@@ -156,6 +157,7 @@ impl<P: Placement> Engine<P> {
     }
 
     pub(super) fn release_all(&self) -> Result<u64> {
+        let _recall = self.recall();
         let before = self.state().released;
         self.drain()?;
         self.gather(&self.turn(), 2)?;

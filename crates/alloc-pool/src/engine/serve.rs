@@ -7,8 +7,9 @@ use millpond_alloc_core::{Allocator, Block, Error, Request, Result};
 use super::ladder::Attempt;
 use super::lanes::SPARE;
 use super::state::State;
+use super::threads::shelf_bits;
 use super::{Engine, Turn, flag};
-use crate::placement::{Piece, Placement, Want};
+use crate::placement::{Piece, Placement, Slot, Want};
 
 /// Slots have 32 bits, and each block can leave a free node and a gap beside it.
 const MAX_BLOCKS: u64 = 1 << 30;
@@ -16,20 +17,37 @@ const MAX_BLOCKS: u64 = 1 << 30;
 /// Offsets of a region whose memory came from the device in this very call.
 pub(super) type Fresh = Vec<Range<u64>>;
 
+#[inline]
+fn token<P: Placement>(piece: Piece, flags: u64) -> u64 {
+    u64::from(piece.slot) | flags | if P::THREAD_CACHES { shelf_bits(piece.size) } else { 0 }
+}
+
 impl<P: Placement> Engine<P> {
     #[inline]
     pub(super) fn block(
         &self,
-        state: &State<P>,
+        state: &mut State<P>,
         piece: Piece,
         request: &Request,
         flags: u64,
     ) -> Block {
         let at = state.regions.get(piece.region).at(piece.offset);
-        let token = u64::from(piece.slot) | flags;
+        let token = token::<P>(piece, flags);
         // SAFETY: the piece was just taken, so it is backed and nobody else's. Its region stays in
         // its `Arc` until every piece of it is free, and is leaked if we are dropped first.
-        unsafe { Block::new(at, request.size, request.stream, self.owner, token) }
+        // Husks are unmarked blocks of our own.
+        unsafe {
+            match state.husks.pop() {
+                Some(mut husk) => {
+                    husk.renew(at, request.size, request.stream, token);
+                    husk
+                }
+                None => {
+                    std::hint::cold_path();
+                    Block::new(at, request.size, request.stream, self.owner, token)
+                }
+            }
+        }
     }
 
     /// Enters a taken piece in the books, and makes its block.
@@ -47,10 +65,7 @@ impl<P: Placement> Engine<P> {
         if self.sets_apart(state, request) {
             flags |= flag::LONG_LIVED;
         }
-        if let Some(label) = &request.label {
-            flags |= flag::LABELLED;
-            state.labels.insert(u64::from(piece.slot) | flags, (label.clone(), request.size));
-        }
+        let flags = state.note_label(piece, request, flags);
         let block = self.block(state, piece, request, flags);
         state.join_capture(&block, request.stream);
         block
@@ -59,6 +74,39 @@ impl<P: Placement> Engine<P> {
     /// A long-lived block would pin a shared region. Pages are too small for that to matter.
     fn sets_apart(&self, state: &mut State<P>, request: &Request) -> bool {
         request.long_lived && P::SPLITS && !state.is_paged()
+    }
+
+    /// The thread may only have used another pool last.
+    #[inline(never)]
+    pub(super) fn allocate_past_thread(&self, request: &Request) -> Result<Block> {
+        match self.find_cache().then(|| self.take_from_thread(request)).flatten() {
+            Some(block) => {
+                self.announce(request, true);
+                Ok(block)
+            }
+            None => self.allocate_plainly(request),
+        }
+    }
+
+    /// Serves a request that [is plain](Self::is_plain).
+    #[inline(always)]
+    pub(super) fn allocate_plainly(&self, request: &Request) -> Result<Block> {
+        let mut guard = self.state();
+        let state = &mut *guard;
+        if state.is_calm() {
+            let size = state.placement.round(request.size);
+            let lane = state.lanes.of(request.stream, false);
+            let want = Want { size, align: self.facts.alignment, lane };
+            if let Some(piece) = state.placement.take(want) {
+                state.books.allocated(request.size, piece.size);
+                let block = self.block(state, piece, request, 0);
+                drop(guard);
+                self.announce(request, true);
+                return Ok(block);
+            }
+        }
+        drop(guard);
+        self.allocate_slowly(request, false)
     }
 
     #[inline(never)]
@@ -75,10 +123,20 @@ impl<P: Placement> Engine<P> {
     fn serve(&self, request: &Request) -> Result<(Block, Fresh)> {
         let align = request.checked_align(self.facts.alignment)?;
         self.facts.padded(request.size)?;
+        if P::THREAD_CACHES
+            && request.size > 0
+            && align == self.facts.alignment
+            && self.find_cache()
+            && let Some(block) = self.take_shelved(request)
+        {
+            self.announce(request, true);
+            return Ok((block, Fresh::new()));
+        }
         let mut state = self.state();
         if request.size == 0 && !state.frozen {
             return Ok((Block::empty(align, request.stream), Fresh::new()));
         }
+        self.adopt_orphans(&mut state);
         let want = self.want(&mut state, request, align)?;
         if let Some(piece) = state.take_cached(want, request) {
             let block = self.hand_out(&mut state, piece, request, 0);
@@ -93,6 +151,19 @@ impl<P: Placement> Engine<P> {
         })?;
         self.announce(request, hit);
         Ok((block, fresh))
+    }
+
+    /// Takes a block that this thread keeps, for a request with a label or a hint too.
+    fn take_shelved(&self, request: &Request) -> Option<Block> {
+        let block = self.take_from_thread(request)?;
+        if request.label.is_none() {
+            return Some(block);
+        }
+        let mut state = self.state();
+        let piece = state.placement.piece(block.token(self.owner)? as Slot);
+        let flags = state.note_label(piece, request, 0);
+        state.husks.push(block);
+        Some(self.block(&mut state, piece, request, flags))
     }
 
     /// The lane is looked up afresh under each hold of the lock, since lanes come and go.
@@ -165,6 +236,14 @@ impl<P: Placement> Engine<P> {
 }
 
 impl<P: Placement> State<P> {
+    /// Remembers the request's label, if it has one, and returns the block's flags.
+    fn note_label(&mut self, piece: Piece, request: &Request, flags: u64) -> u64 {
+        let Some(label) = &request.label else { return flags };
+        let flags = flags | flag::LABELLED;
+        self.labels.insert(token::<P>(piece, flags), (label.clone(), request.size));
+        flags
+    }
+
     pub(super) fn is_paged(&mut self) -> bool {
         self.placement.ranges().is_some_and(|ranges| ranges.is_paged())
     }

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use millpond_alloc_core::{Books, Label, OutOfMemory, Region, Reuse, Stats, Stream};
+use millpond_alloc_core::{Block, Books, Label, OutOfMemory, Region, Reuse, Stats, Stream};
 
 use super::capture::Captures;
 use super::lanes::Lanes;
 use super::pending::{Pending, Withdrawn};
+use super::threads::Shared;
 use crate::placement::{Area, Lane, Placement, RegionIndex};
 
 /// The regions that a pool holds. Blocks point into the `Arc`s, which therefore never move.
@@ -70,6 +71,11 @@ pub(super) struct State<P> {
     pub(super) idle_allowed: u64,
     /// Bytes ever given back, from which `trim` tells its own share.
     pub(super) released: u64,
+    /// Freed blocks, whose boxes the next ones reuse.
+    pub(super) husks: Vec<Block>,
+    pub(super) threads: Vec<Shared>,
+    /// While this is not zero, threads get no permits.
+    pub(super) recalls: u32,
     pub(super) frozen: bool,
     /// A `reset` came during a freeze or a capture's scope, and could not drop the cache.
     pub(super) trim_at_thaw: bool,
@@ -90,6 +96,9 @@ impl<P: Placement> State<P> {
             max_cached: None,
             idle_allowed: u64::MAX,
             released: 0,
+            husks: Vec::new(),
+            threads: Vec::new(),
+            recalls: 0,
             frozen: false,
             trim_at_thaw: false,
         }
@@ -153,15 +162,16 @@ impl<P: Placement> State<P> {
         self.lanes.cached().filter(|&lane| self.placement.free_pieces(lane) > 0).collect()
     }
 
-    pub(super) fn stats(&self) -> Stats {
+    pub(super) fn stats(&self, shelved: u64) -> Stats {
         let mut stats = self.books.stats();
-        stats.cached_blocks = self.lanes.cached().map(|l| self.placement.free_pieces(l)).sum();
+        stats.cached_blocks =
+            shelved + self.lanes.cached().map(|l| self.placement.free_pieces(l)).sum::<u64>();
         (stats.limit, stats.max_cached) = (self.limit, self.max_cached);
         stats
     }
 
     pub(super) fn out_of_memory(&self, device: &str, size: u64) -> OutOfMemory {
-        let mut report = OutOfMemory::new(device, size, self.stats());
+        let mut report = OutOfMemory::new(device, size, self.stats(0));
         let free = self.lanes.cached().map(|lane| self.placement.survey(lane).largest);
         report.largest_free = free.max().unwrap_or(0);
         let mut by_label = HashMap::<&Label, u64>::new();
@@ -173,10 +183,11 @@ impl<P: Placement> State<P> {
         report
     }
 
-    pub(super) fn verify(&self) -> Result<(), String> {
+    pub(super) fn verify(&self, shelved_bytes: u64) -> Result<(), String> {
         let stats = self.books.stats();
         let backed = self.placement.verify()? + self.growables.values().sum::<u64>();
-        let cached = self.lanes.cached().map(|lane| self.placement.survey(lane).bytes).sum();
+        let cached = self.lanes.cached().map(|lane| self.placement.survey(lane).bytes).sum::<u64>()
+            + shelved_bytes;
         let columns = stats.live + stats.padding + stats.pending + stats.held + stats.cached;
         for (name, booked, found) in [
             ("reserved", stats.reserved, backed),

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use millpond_alloc_core::{Bytes, Error, Result};
+use millpond_alloc_core::{Bytes, Error, Facts, Result};
 
 /// A size that requests are rounded up to. Blocks of one class can stand in for each other.
 ///
@@ -74,15 +74,50 @@ impl Rounding {
         }
     }
 
-    #[inline]
-    pub(crate) fn round(self, size: u64) -> Option<u64> {
-        let step = match self {
-            Self::Bucket { granularity } if !granularity.is_power_of_two() => {
-                return size.checked_next_multiple_of(granularity);
-            }
+    fn round(self, size: u64) -> Option<u64> {
+        size.checked_next_multiple_of(match self {
             Self::Bucket { granularity } => granularity,
             Self::Pow2 { step_bits } => 1 << (size | 1).ilog2().saturating_sub(step_bits),
+        })
+    }
+}
+
+/// A rounding, fitted to a device and flattened so that a hit takes no branch on its kind.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Classifier {
+    /// The mask of a size's top bit and below is shifted right by this, to give its step.
+    shift: u32,
+    /// One less than the least step.
+    least_mask: u64,
+    /// A granularity that is not a power of two, or 0.
+    odd_granularity: u64,
+    pub(super) alignment: u64,
+    largest: u64,
+}
+
+impl Classifier {
+    pub(super) fn new(facts: &Facts, rounding: Rounding) -> Self {
+        let alignment = facts.alignment;
+        let largest = facts.max_region.min(1 << 60) / alignment * alignment;
+        let (shift, least, odd_granularity) = match rounding {
+            Rounding::Pow2 { step_bits } => (step_bits + 1, alignment, 0),
+            Rounding::Bucket { granularity } if granularity.is_power_of_two() => {
+                (63, alignment.max(granularity), 0)
+            }
+            Rounding::Bucket { granularity } => (63, alignment, granularity.min(largest)),
         };
-        Some(size.checked_add(step - 1)? & !(step - 1))
+        Self { shift, least_mask: least - 1, odd_granularity, alignment, largest }
+    }
+
+    /// `size` is from 1 to the largest region.
+    #[inline(always)]
+    pub(crate) fn round(&self, mut size: u64) -> u64 {
+        if self.odd_granularity != 0 {
+            std::hint::cold_path();
+            size = size.next_multiple_of(self.odd_granularity);
+        }
+        let mask = (u64::MAX >> (size | 1).leading_zeros() >> self.shift) | self.least_mask;
+        // A request that the device can hold must not fail because its class is too large.
+        ((size + mask) & !mask).min(self.largest)
     }
 }

@@ -9,8 +9,8 @@ use std::hash::{BuildHasherDefault, Hasher};
 
 use millpond_alloc_core::Facts;
 
-pub(crate) use class::Rounding;
 pub use class::SizeClass;
+pub(crate) use class::{Classifier, Rounding};
 use recency::Recency;
 
 use crate::placement::{Area, Lane, Piece, Placement, RegionIndex, Slot, Survey, Want};
@@ -23,6 +23,10 @@ struct Class {
     key: Key,
     /// Free or not. The class is forgotten with its last one, which bounds the bookkeeping.
     regions: u64,
+    /// Blocks that threads may keep, which count as free in the first lane.
+    lent: usize,
+    /// Whether it ever had a hit. Only then do threads keep it, since they do not age its blocks.
+    reused: bool,
     /// Its free regions in each lane, oldest first.
     free: Vec<VecDeque<Slot>>,
 }
@@ -37,9 +41,7 @@ struct Entry {
 
 #[derive(Debug)]
 pub(crate) struct SizeClasses {
-    rounding: Rounding,
-    alignment: u64,
-    largest: u64,
+    classifier: Classifier,
     max_blocks: usize,
     by_key: HashMap<Key, u32, BuildHasherDefault<KeyHasher>>,
     classes: Vec<Class>,
@@ -54,9 +56,7 @@ pub(crate) struct SizeClasses {
 impl SizeClasses {
     pub(crate) fn new(facts: &Facts, rounding: Rounding, max_blocks: usize) -> Self {
         Self {
-            rounding,
-            alignment: facts.alignment,
-            largest: facts.max_region.min(1 << 60) / facts.alignment * facts.alignment,
+            classifier: Classifier::new(facts, rounding),
             max_blocks,
             by_key: HashMap::default(),
             classes: Vec::new(),
@@ -77,6 +77,14 @@ impl SizeClasses {
         Some((piece, lane))
     }
 
+    fn drop_if_unused(&mut self, index: u32) {
+        let class = &mut self.classes[index as usize];
+        if class.regions == 0 && class.lent == 0 {
+            self.by_key.remove(&std::mem::take(class).key);
+            self.unused_classes.push(index);
+        }
+    }
+
     fn free_in(&self, lane: Lane) -> impl Iterator<Item = (u64, u64)> {
         let stocked =
             self.classes.iter().filter_map(move |c| Some((c, c.free.get(lane as usize)?)));
@@ -86,18 +94,18 @@ impl SizeClasses {
 
 impl Placement for SizeClasses {
     const SPLITS: bool = false;
+    const THREAD_CACHES: bool = true;
 
     #[inline]
     fn round(&self, size: u64) -> u64 {
-        // A request that the device can hold must not fail because its class is too large.
-        let class = self.rounding.round(size).map_or(self.largest, |class| class.min(self.largest));
-        (class + self.alignment - 1) & !(self.alignment - 1)
+        self.classifier.round(size)
     }
 
     #[inline(always)]
     fn take(&mut self, want: Want) -> Option<Piece> {
         let class = &mut self.classes[*self.by_key.get(&(want.size, want.align))? as usize];
         let slot = class.free.get_mut(want.lane as usize)?.pop_back()?;
+        class.reused = true;
         self.recency.remove(slot);
         self.idle -= want.size;
         Some(Piece { slot, region: slot, offset: 0, size: want.size })
@@ -113,7 +121,7 @@ impl Placement for SizeClasses {
         }
         let free = &mut class.free[lane as usize];
         free.push_back(slot);
-        if free.len() - 1 == self.max_blocks {
+        if free.len() - 1 + if lane == 0 { class.lent } else { 0 } == self.max_blocks {
             self.crowded.push((entry.class, lane));
         }
         self.recency.push(slot);
@@ -182,13 +190,34 @@ impl Placement for SizeClasses {
 
     fn forget(&mut self, slot: Slot) -> Option<RegionIndex> {
         let index = self.entries[slot as usize].class;
-        let class = &mut self.classes[index as usize];
-        class.regions -= 1;
-        if class.regions == 0 {
-            self.by_key.remove(&std::mem::take(class).key);
-            self.unused_classes.push(index);
-        }
+        self.classes[index as usize].regions -= 1;
+        self.drop_if_unused(index);
         Some(slot)
+    }
+
+    fn classifier(&self) -> Classifier {
+        self.classifier
+    }
+
+    fn may_lend(&self, slot: Slot) -> bool {
+        let class = &self.classes[self.entries[slot as usize].class as usize];
+        let cached = class.lent + class.free.first().map_or(0, VecDeque::len);
+        class.reused && class.key.1 == self.classifier.alignment && cached < self.max_blocks
+    }
+
+    fn lend(&mut self, class: u64) {
+        if let Some(&index) = self.by_key.get(&(class, self.classifier.alignment)) {
+            self.classes[index as usize].lent += 1;
+            self.idle += class;
+        }
+    }
+
+    fn end_loan(&mut self, class: u64, count: usize) {
+        if let Some(&index) = self.by_key.get(&(class, self.classifier.alignment)) {
+            self.classes[index as usize].lent -= count;
+            self.idle -= class * count as u64;
+            self.drop_if_unused(index);
+        }
     }
 
     #[inline]
@@ -214,7 +243,10 @@ impl Placement for SizeClasses {
         }
         let mut idle = 0;
         for (index, class) in (0..).zip(&self.classes) {
-            if (class.regions > 0) != (self.by_key.get(&class.key) == Some(&index)) {
+            idle += class.key.0 * class.lent as u64;
+            if (class.regions > 0 || class.lent > 0)
+                != (self.by_key.get(&class.key) == Some(&index))
+            {
                 return Err(format!("the class {:?} is misfiled", class.key));
             }
             for (lane, free) in (0..).zip(&class.free) {
