@@ -38,6 +38,13 @@ pub(crate) const KINDS: &[Kind] = &[
         count: || 1,
         open: |index| only("cpu", index).and_then(|()| millpond_backend_cpu::open()),
     },
+    #[cfg(feature = "cuda")]
+    Kind {
+        name: "cuda",
+        shared: true,
+        count: || millpond_backend_cuda::Cuda::count().unwrap_or(0),
+        open: |index| Ok(millpond_backend_cuda::Cuda::open(index)?),
+    },
 ];
 
 /// Kinds that have a row only when the feature of the same name is on.

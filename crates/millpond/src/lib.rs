@@ -16,6 +16,8 @@
 //! [`trace`] reads, writes and replays allocation traces. To bring a device of your own,
 //! implement [`Backend`].
 
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod device;
 mod kinds;
 mod settings;

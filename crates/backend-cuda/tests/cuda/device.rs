@@ -1,0 +1,196 @@
+//! Conformance, paging, several devices, and a driver that fails.
+
+use std::collections::HashMap;
+use std::{ptr, thread};
+
+use cudarc::driver::result::ctx;
+use millpond::cuda::Cuda;
+use millpond::trace::{Event, Trace};
+use millpond::*;
+
+use crate::{MIB, Outcome, filled, holds, start};
+
+fn conforms(backend: impl ToBackend) -> Outcome {
+    conformance::check_backend(&backend)?;
+    for policy in Policy::all() {
+        let pool = || Pool::builder(&backend).policy(policy).build();
+        conformance::check_allocator(pool).map_err(|report| format!("{policy}: {report}"))?;
+        check_storage(pool()?, false).map_err(|report| format!("{policy}: {report}"))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn device_memory_conforms_under_every_pool() -> Outcome {
+    let _session = start();
+    conforms(Cuda::open(0)?)
+}
+
+#[test]
+fn pinned_memory_conforms_under_every_pool() -> Outcome {
+    let _session = start();
+    conforms(Cuda::open(0)?.pinned())
+}
+
+#[test]
+fn without_virtual_memory_it_conforms_on_fixed_regions_and_says_so() -> Outcome {
+    let session = start();
+    let Some(driver) = session.controls_or_skip() else { return Ok(()) };
+    driver.set_virtual_memory(0, false);
+    let device = Cuda::open(0)?;
+    assert!(device.paging().is_none() && device.facts().description.contains("fixed regions"));
+    conforms(device)
+}
+
+#[test]
+fn a_device_that_is_not_there_is_unavailable() {
+    let _session = start();
+    assert!(matches!(Device::open("cuda:999"), Err(Error::Unavailable(_))));
+}
+
+#[test]
+fn pages_move_at_the_limit_only_after_their_queued_work() -> Outcome {
+    let _session = start();
+    let pool = Pool::builder(Cuda::open(0)?).limit(16 * MIB).build()?;
+    let blocks = (0..4).map(|byte| filled(&pool, Stream::DEFAULT, 4 * MIB, byte));
+    let kept: Vec<_> = blocks.collect::<Result<Vec<_>>>()?.into_iter().skip(1).step_by(2).collect();
+    let large = filled(&pool, Stream::DEFAULT, 8 * MIB, 9)?;
+    assert!(holds(&kept[0], 1)? && holds(&kept[1], 3)? && holds(&large, 9)?);
+    Ok(())
+}
+
+#[test]
+fn a_paging_call_that_fails_changes_nothing() -> Outcome {
+    let session = start();
+    let Some(driver) = session.controls_or_skip() else { return Ok(()) };
+    let device = Cuda::open(0)?;
+    let paging = device.paging().ok_or("no paging")?;
+    let len = 3 * paging.page_size();
+    let range = paging.reserve(2 * len)?;
+    let fails = |call, nth, attempt: &dyn Fn() -> Result<()>| {
+        let before = driver.leaks();
+        driver.fail_nth(call, nth, 2);
+        assert!(attempt().is_err(), "{call}");
+        assert_eq!(driver.leaks(), before, "{call}");
+    };
+    // SAFETY: only the first half is ever committed, and it is idle between calls.
+    unsafe {
+        for (call, nth) in [("cuMemCreate", 2), ("cuMemMap", 3), ("cuMemSetAccess", 1)] {
+            fails(call, nth, &|| paging.commit(range.at(0), len));
+        }
+        paging.commit(range.at(0), len)?;
+        for (call, nth) in [("cuMemMap", 2), ("cuMemSetAccess", 1), ("cuMemUnmap", 2)] {
+            fails(call, nth, &|| paging.move_pages(range.at(0), range.at(len), len));
+        }
+        fails("cuMemUnmap", 3, &|| paging.decommit(range.at(0), len));
+        device.write(range.at(0), &vec![1; len as usize], Stream::DEFAULT)?;
+        device.release(range);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_thousand_growable_buffers_each_reserve_their_own_maximum() -> Outcome {
+    let _session = start();
+    let pool = Pool::builder(Cuda::open(0)?).build()?;
+    let blocks = (0..1000).map(|_| pool.allocate_growable(&Request::new(0), 64 * MIB));
+    for block in blocks.collect::<Result<Vec<_>>>()? {
+        let addresses = block.location().ok_or("no range")?.region.size();
+        assert!((64 * MIB..=66 * MIB).contains(&addresses));
+        pool.deallocate(block)?;
+    }
+    pool.trim()?;
+    Ok(())
+}
+
+#[test]
+fn two_devices_each_run_in_their_own_context_from_any_thread() -> Outcome {
+    let session = start();
+    if Cuda::count()? < 2 {
+        session.skip("it needs two devices");
+        return Ok(());
+    }
+    let before = ctx::get_current()?;
+    let pools = [Pool::builder(Cuda::open(0)?).build()?, Pool::builder(Cuda::open(1)?).build()?];
+    let first = filled(&pools[0], Stream::DEFAULT, 3 * MIB, 7)?;
+    let second = first.copy_to(&pools[1])?;
+    assert!(holds(&second, 7)?);
+    assert_eq!(ctx::get_current()?, before);
+    let elsewhere = thread::spawn(move || {
+        drop((first, second));
+        assert!(pools.iter().all(|pool| pool.trim().is_ok_and(|bytes| bytes >= 3 * MIB)));
+        drop(pools);
+        assert_eq!(ctx::get_current(), Ok(None));
+    });
+    assert!(elsewhere.join().is_ok());
+    if let Some(driver) = session.controls() {
+        assert_eq!(driver.count("cuMemcpyPeerAsync"), 1);
+        assert_eq!(driver.foreign_context_calls(), Default::default());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_device_that_goes_with_frees_pending_is_lost_and_drops_are_silent() -> Outcome {
+    for at_exit in [false, true] {
+        let session = start();
+        let Some(driver) = session.controls_or_skip() else { return Ok(()) };
+        let pool = Pool::builder(Cuda::open(0)?).build()?;
+        let live = filled(&pool, Stream::DEFAULT, MIB, 1)?;
+        filled(&pool, Stream::DEFAULT, MIB, 2)?.mark_used(pool.backend().create_stream()?)?;
+        if at_exit {
+            driver.deinitialize()
+        } else {
+            driver.lose_device(0)
+        }
+        assert!(matches!(pool.allocate(&Request::new(64 * MIB)), Err(Error::DeviceLost(_))));
+        assert!(matches!(live.to_bytes(), Err(Error::DeviceLost(_))));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_forked_child_makes_no_driver_call() -> Outcome {
+    let session = start();
+    let Some(driver) = session.controls_or_skip() else { return Ok(()) };
+    let pool = Pool::builder(Cuda::open(0)?).build()?;
+    let storage = filled(&pool, pool.backend().create_stream()?, MIB, 1)?;
+    let (calls, mut status) = (driver.total_calls(), -1);
+    // SAFETY: the child takes no lock that another test's thread can hold, and never returns.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            drop((storage, pool));
+            libc::_exit(i32::from(driver.total_calls() != calls));
+        }
+        libc::waitpid(child, ptr::from_mut(&mut status), 0);
+    }
+    assert_eq!(status, 0);
+    Ok(())
+}
+
+#[test]
+fn a_steady_step_of_a_repeating_trace_makes_no_driver_call() -> Outcome {
+    let session = start();
+    let Some(driver) = session.controls_or_skip() else { return Ok(()) };
+    let recorded = include_bytes!("../../../cli/traces/vit-infer.csv.gz");
+    let trace = Trace::read(&recorded[..], "vit-infer.csv.gz")?;
+    let pool = Pool::builder(Cuda::open(0)?).build()?;
+    let (mut live, mut calls) = (HashMap::new(), Vec::new());
+    for event in trace.events() {
+        match event {
+            Event::Alloc { id, demand } => {
+                live.insert(id, pool.allocate(&Request::new(demand.size))?);
+            }
+            Event::Free { id } => pool.deallocate(live.remove(&id).ok_or("not live")?)?,
+            Event::Step => {
+                pool.end_step();
+                calls.push(driver.total_calls());
+            }
+            _ => {}
+        }
+    }
+    assert!(calls.len() >= 4 && driver.count("cuMemMap") > 0);
+    assert_eq!(calls.get(calls.len() / 2), calls.last(), "{calls:?}");
+    Ok(live.into_values().try_for_each(|block| pool.deallocate(block))?)
+}
