@@ -26,8 +26,8 @@ const PAGING_CALLS: &str = "cuMemGetAllocationGranularity cuMemAddressReserve cu
 
 /// Codes after which a context can never be used again. They are numbers because cudarc names
 /// only those of the CUDA version that it was built for.
-const FATAL: [u32; 16] =
-    [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 911];
+const FATAL: [u32; 17] =
+    [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
 /// A driver that has all the calls that we need. cudarc panics on one that does not.
 #[derive(Debug)]

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::{ptr, thread};
 
+use cudarc::driver::CudaContext;
 use cudarc::driver::result::ctx;
 use millpond::cuda::Cuda;
 use millpond::trace::{Event, Trace};
@@ -110,6 +111,8 @@ fn two_devices_each_run_in_their_own_context_from_any_thread() -> Outcome {
         session.skip("it needs two devices");
         return Ok(());
     }
+    // This leaves the second device's context current, as a cudarc program would.
+    let _bound = CudaContext::new(1)?;
     let before = ctx::get_current()?;
     let pools = [Pool::builder(Cuda::open(0)?).build()?, Pool::builder(Cuda::open(1)?).build()?];
     let first = filled(&pools[0], Stream::DEFAULT, 3 * MIB, 7)?;
