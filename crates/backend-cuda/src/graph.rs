@@ -1,6 +1,6 @@
 //! Recording a stream's work as a graph, with its memory held in place.
 
-use std::mem::{self, ManuallyDrop};
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
@@ -15,8 +15,8 @@ use crate::{Cuda, held};
 
 /// Work that was recorded once and can be launched many times.
 ///
-/// It holds every block of its pool that the work allocated or used, even after they are freed,
-/// and lets go of them once it is dropped and its last launch has finished.
+/// It holds every block of its pool that the work allocated or used on its stream, even after
+/// they are freed, and lets go of them once it is dropped and its last launch has finished.
 #[derive(Debug)]
 pub struct Graph {
     executable: CUgraphExec,
@@ -35,7 +35,8 @@ impl Graph {
     /// If `work` fails or panics, the stream and the pool are left as usable as before.
     ///
     /// Allocating, freeing, fills and copies within the device are all legal inside. Whatever
-    /// would make the host wait for `stream` fails with [`Error::Recording`].
+    /// would make the host wait for `stream` fails with [`Error::Recording`], and so do other
+    /// threads' fills and copies on it.
     ///
     /// # Safety
     /// Fills and copies are only recorded too. So storage that `work` makes or grows is
@@ -78,7 +79,8 @@ impl Graph {
     /// with those that its blocks belong to, so storage is written before and read after as usual.
     ///
     /// # Safety
-    /// A launch touches memory without borrowing it. Memory from outside the graph's pool is still
+    /// A launch touches memory without borrowing it. Memory that the graph does not hold (from
+    /// outside its pool, or used only on a stream that was forked into the capture) is still
     /// alive, and the caller orders any other stream that uses the same bytes.
     pub unsafe fn launch_on(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
         let streams = &*self.streams;
@@ -129,23 +131,22 @@ impl<'a> Recording<'a> {
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamBeginCapture_v2(native.cu_stream(), mode)) }?;
-        *held(timeline.graph_peers.lock()) = Some(Vec::new());
+        timeline.begin_graph();
         Ok(Self { streams, timeline, native })
     }
 
     fn finish(self) -> Result<(CUgraphExec, Vec<Stream>)> {
-        let peers = held(self.timeline.graph_peers.lock()).as_mut().map(mem::take);
         let mut executable = ptr::null_mut();
         // SAFETY: the graph is alive, and the pointer is to a local.
         let build =
             |graph| unsafe { call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)) };
-        ManuallyDrop::new(self).end(build)?;
-        Ok((executable, peers.unwrap_or_default()))
+        let peers = ManuallyDrop::new(self).end(build)?;
+        Ok((executable, peers))
     }
 
-    /// Ends the capture, and lends its graph to `build`.
-    fn end(&self, build: impl FnOnce(CUgraph) -> Result<()>) -> Result<()> {
-        *held(self.timeline.graph_peers.lock()) = None;
+    /// Ends the capture, lends its graph to `build`, and gives the graph's peers.
+    fn end(&self, build: impl FnOnce(CUgraph) -> Result<()>) -> Result<Vec<Stream>> {
+        let peers = self.timeline.end_graph();
         let _entered = self.streams.context.enter()?;
         let mut graph = ptr::null_mut();
         // SAFETY: this thread began the capture, and the pointer is to a local.
@@ -153,7 +154,7 @@ impl<'a> Recording<'a> {
         let built = build(graph);
         // SAFETY: the graph is ours, and an executable one does not need it.
         let _ = unsafe { sys::cuGraphDestroy(graph) };
-        built
+        built.map(|()| peers)
     }
 }
 

@@ -54,16 +54,16 @@ impl<'a, T: Pod> Target<'a, T> {
         }
         let (len, id) = ((span.len() / size) as usize, streams.adopt(stream)?);
         let target = Self { streams, stream: stream.clone(), address, len, element: PhantomData };
-        target.note_home(span, id);
+        target.note_home(span.stream(), id);
         Ok((target, id))
     }
 }
 
 impl<T> Target<'_, T> {
     /// Lets a graph that is being recorded on `stream` know which stream the block belongs to.
-    fn note_home(&self, span: &Span<'_>, stream: Stream) {
+    fn note_home(&self, home: Stream, stream: Stream) {
         if let Ok(Some(timeline)) = self.streams.timeline(stream) {
-            timeline.note_peer(span.stream());
+            timeline.note_peer(home);
         }
     }
 
@@ -76,15 +76,22 @@ impl<T> Target<'_, T> {
         marked: Option<Stream>,
     ) -> (CUdeviceptr, SyncOnDrop<'s>) {
         if let Some(id) = marked {
-            self.note_home(span, id);
+            self.note_home(span.stream(), id);
             (self.address, SyncOnDrop::Record(None))
         } else if span.synchronize().is_ok() {
             (self.address, SyncOnDrop::Sync(Some(stream)))
         } else {
-            // No error can be returned, so the work gets no memory, and cudarc reports this next.
-            let refusal = Err::<(), _>(DriverError(CUresult::CUDA_ERROR_ILLEGAL_STATE));
-            stream.context().record_err(refusal);
+            refuse(stream);
             (0, SyncOnDrop::Record(None))
+        }
+    }
+
+    /// Has `mark` prepare the span again for a launch: since it was made, a copy may have used it
+    /// on another stream, or its stream may have lost its number by being closed.
+    fn before_launch(&self, home: Stream, mark: impl FnOnce(Stream) -> Result<()>) {
+        match self.streams.adopt(&self.stream).and_then(|id| mark(id).map(|()| id)) {
+            Ok(id) => self.note_home(home, id),
+            Err(_) => refuse(&self.stream),
         }
     }
 
@@ -92,6 +99,11 @@ impl<T> Target<'_, T> {
         let marked = self.streams.find(stream).filter(|&id| span.read_on(id).is_ok());
         self.pointer(span, stream, marked)
     }
+}
+
+/// cudarc's traits cannot return an error, so this leaves one for its next call to report.
+fn refuse(stream: &CudaStream) {
+    stream.context().record_err(Err::<(), _>(DriverError(CUresult::CUDA_ERROR_ILLEGAL_STATE)));
 }
 
 impl<'a, T: Pod> CudaSpan<'a, T> {
@@ -133,8 +145,7 @@ macro_rules! readable {
         // SAFETY: the argument is a device pointer, and is borrowed for as long as the builder.
         unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b $name<'_, T>> for LaunchArgs<'a> {
             fn arg(&mut self, span: &'b $name<'_, T>) -> &mut Self {
-                // As for an exclusive argument.
-                drop(span.device_ptr(&span.target.stream));
+                span.target.before_launch(span.span.stream(), |id| span.span.read_on(id));
                 self.arg(&span.target.address)
             }
         }
@@ -153,10 +164,7 @@ impl<T> DevicePtrMut<T> for CudaSpanMut<'_, T> {
 // SAFETY: the argument is a device pointer, and is borrowed for as long as the builder.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut CudaSpanMut<'_, T>> for LaunchArgs<'a> {
     fn arg(&mut self, span: &'b mut CudaSpanMut<'_, T>) -> &mut Self {
-        // A copy on another stream may have used the span since it was made. If it cannot be
-        // ordered again, cudarc holds an error, which fails the launch.
-        let stream = Arc::clone(&span.target.stream);
-        drop(span.device_ptr_mut(&stream));
+        span.target.before_launch(span.span.stream(), |id| span.span.write_on(id));
         self.arg(&span.target.address)
     }
 }

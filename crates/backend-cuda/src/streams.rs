@@ -211,9 +211,9 @@ impl Streams {
             && let Some(native) = &*held(timeline.native.read())
         {
             let native = native.cu_stream();
-            // In a capture of the user's own making, new storage would seem to be filled, and
-            // show an earlier owner's bytes until the graph ran.
-            let allowed = work == Work::Capturable && held(timeline.graph_peers.lock()).is_some();
+            // Recorded storage seems to be filled, and shows an earlier owner's bytes until the
+            // graph runs. Only the caller of `Graph::capture` has promised not to look.
+            let allowed = work == Work::Capturable && timeline.is_recorded_by_this_thread();
             if !allowed && is_capturing(&entered, native)? {
                 return Err(Error::Recording(stream));
             }

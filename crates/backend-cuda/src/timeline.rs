@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
+use std::thread::{self, ThreadId};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUresult, CUstream, CUstreamCaptureStatus};
@@ -26,8 +27,15 @@ pub(crate) struct Timeline {
     /// Whether it was asked to close, which must wait while it is capturing.
     closing: AtomicBool,
     events: Mutex<Events>,
-    /// While a [`Graph`](crate::Graph) records it: the other streams whose blocks the graph uses.
-    pub(crate) graph_peers: Mutex<Option<Vec<Stream>>>,
+    recorder: Mutex<Option<Recorder>>,
+}
+
+/// A [`Graph`](crate::Graph) that is recording the stream.
+#[derive(Debug)]
+struct Recorder {
+    thread: ThreadId,
+    /// The other streams whose blocks the graph uses.
+    peers: Vec<Stream>,
 }
 
 #[derive(Debug, Default)]
@@ -64,7 +72,7 @@ impl Timeline {
             adopted,
             closing: AtomicBool::new(false),
             events: Mutex::default(),
-            graph_peers: Mutex::default(),
+            recorder: Mutex::default(),
         })
     }
 
@@ -154,9 +162,24 @@ impl Timeline {
         held(self.events.lock()).retire(entered)
     }
 
+    pub(crate) fn begin_graph(&self) {
+        let thread = thread::current().id();
+        *held(self.recorder.lock()) = Some(Recorder { thread, peers: Vec::new() });
+    }
+
+    /// Gives the other streams whose blocks the graph uses.
+    pub(crate) fn end_graph(&self) -> Vec<Stream> {
+        held(self.recorder.lock()).take().map(|recorder| recorder.peers).unwrap_or_default()
+    }
+
+    pub(crate) fn is_recorded_by_this_thread(&self) -> bool {
+        let thread = held(self.recorder.lock()).as_ref().map(|recorder| recorder.thread);
+        thread.is_some_and(|thread| thread == thread::current().id())
+    }
+
     /// Notes, if a graph is being recorded here, that it uses blocks of `peer`.
     pub(crate) fn note_peer(&self, peer: Stream) {
-        if let Some(peers) = &mut *held(self.graph_peers.lock())
+        if let Some(Recorder { peers, .. }) = &mut *held(self.recorder.lock())
             && peer != self.id
             && !peers.contains(&peer)
         {

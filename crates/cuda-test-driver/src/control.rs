@@ -65,6 +65,7 @@ impl Driver {
             (stream.held, stream.capture) = (false, None);
         }
         self.deinitialized = false;
+        self.prompt = false;
         self.captures.clear();
         self.calls.clear();
         self.faults.clear();
@@ -114,6 +115,7 @@ impl Driver {
                 countdown: nth.parse().ok()?,
                 code: code.parse().ok()?,
             }),
+            ["prompt"] => self.prompt = true,
             ["clear-faults"] => self.faults.clear(),
             [verb @ ("hold" | "release"), stream] => {
                 let stream = match stream.parse().ok()? {

@@ -56,6 +56,8 @@ pub(crate) struct Thread {
 pub(crate) struct Driver {
     pub(crate) initialized: bool,
     pub(crate) deinitialized: bool,
+    /// Work runs as soon as it is queued.
+    pub(crate) prompt: bool,
     pub(crate) devices: [Device; DEVICES],
     pub(crate) contexts: BTreeMap<Handle, Context>,
     /// Every context there has been.

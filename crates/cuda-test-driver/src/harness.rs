@@ -184,6 +184,11 @@ impl Controls {
         self.send(&format!("release {}", stream.addr()));
     }
 
+    /// Runs work as soon as it is queued, unless it is held, as a GPU that outruns the host does.
+    pub fn run_promptly(&self) {
+        self.send("prompt");
+    }
+
     /// Runs all queued work, as if time had passed. It is not counted as a call.
     pub fn finish_work(&self) {
         self.send("finish");

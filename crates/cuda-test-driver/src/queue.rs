@@ -152,6 +152,9 @@ impl Driver {
         let after = self.implicit_waits(stream).into_iter().chain(after).collect();
         let item = Item { call: self.call, work, after };
         self.streams.entry(stream).and_modify(|stream| stream.items.push_back(item));
+        if self.prompt && !self.is_held(self.tail(stream)) {
+            self.run_to(self.tail(stream));
+        }
         Ok(())
     }
 

@@ -44,6 +44,18 @@ fn without_virtual_memory_it_conforms_on_fixed_regions_and_says_so() -> Outcome 
 }
 
 #[test]
+fn it_conforms_when_the_device_outruns_the_host() -> Outcome {
+    let session = start();
+    let Some(driver) = session.controls_or_skip() else { return Ok(()) };
+    driver.run_promptly();
+    let device = Cuda::open(0)?;
+    let _work = filled(&Pool::builder(&device).build()?, Stream::DEFAULT, MIB, 1)?;
+    assert!(device.poll(device.record(Stream::DEFAULT)?.ok_or("no fence")?)?);
+    conforms(device.pinned())?;
+    conforms(device)
+}
+
+#[test]
 fn a_device_that_is_not_there_is_unavailable() {
     let _session = start();
     assert!(matches!(Device::open("cuda:999"), Err(Error::Unavailable(_))));

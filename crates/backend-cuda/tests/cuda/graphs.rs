@@ -120,3 +120,14 @@ fn safe_code_cannot_make_zeros_that_wait_for_a_graph() -> Outcome {
     assert!(matches!(zeros, Err(Error::Recording(_))));
     Ok(())
 }
+
+#[test]
+fn another_thread_cannot_make_zeros_that_wait_for_a_graph() -> Outcome {
+    let _session = start();
+    let (pool, stream, id) = setup()?;
+    let zeros = || Storage::builder(&pool).stream(id).zeros(&[4], DType::U8);
+    let elsewhere = || Ok(thread::scope(|scope| scope.spawn(zeros).join()));
+    let (_graph, made) = capture(&pool, &stream, elsewhere)?;
+    assert!(matches!(made, Ok(Err(Error::Recording(_)))), "{made:?}");
+    Ok(())
+}
