@@ -2,9 +2,10 @@
 //! files from outside its folder.
 
 macro_rules! pages {
-    ($($name:ident $path:literal,)*) => {
+    ($($(#[$when:meta])* $name:ident $path:literal,)*) => {
         $(
             #[cfg(doctest)]
+            $(#[$when])*
             #[doc = include_str!(concat!("../../", $path))]
             mod $name {}
         )*
@@ -21,6 +22,10 @@ pages! {
     devices "docs/devices.md",
     pools "docs/pools.md",
     storage "docs/storage.md",
+    #[cfg(feature = "vulkan")]
+    vulkan "docs/vulkan.md",
+    #[cfg(feature = "wgpu")]
+    wgpu "docs/wgpu.md",
 }
 
 #[test]

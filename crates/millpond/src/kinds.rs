@@ -45,6 +45,20 @@ pub(crate) const KINDS: &[Kind] = &[
         count: || millpond_backend_cuda::Cuda::count().unwrap_or(0),
         open: |index| Ok(millpond_backend_cuda::Cuda::open(index)?),
     },
+    #[cfg(feature = "vulkan")]
+    Kind {
+        name: "vulkan",
+        shared: true,
+        count: || millpond_backend_vulkan::Vulkan::count().unwrap_or(0),
+        open: |index| Ok(millpond_backend_vulkan::Vulkan::open(index)?),
+    },
+    #[cfg(feature = "wgpu")]
+    Kind {
+        name: "wgpu",
+        shared: true,
+        count: millpond_backend_wgpu::Wgpu::count,
+        open: |index| Ok(millpond_backend_wgpu::Wgpu::open(index)?),
+    },
 ];
 
 /// Kinds that have a row only when the feature of the same name is on.

@@ -21,6 +21,10 @@ pub mod cuda;
 mod device;
 mod kinds;
 mod settings;
+#[cfg(feature = "vulkan")]
+pub mod vulkan;
+#[cfg(feature = "wgpu")]
+pub mod wgpu;
 
 pub use device::Device;
 pub use millpond_alloc_core::*;

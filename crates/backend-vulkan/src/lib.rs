@@ -1,0 +1,55 @@
+//! Vulkan memory for millpond, on [`ash`].
+//!
+//! - [`Vulkan`] is one [`Usage`] of a device's memory. Each region is one buffer on one allocation.
+//! - [`Builder`] opens a device with settings, or adopts yours.
+//! - [`Submission`] gives a [`Binding`] for each block that your commands use, and keeps those
+//!   blocks from reuse until the commands have run.
+//!
+//! The loader is found at run time, so this builds with no SDK. It needs Vulkan 1.2. All work goes
+//! to one queue, between barriers, and signals one timeline semaphore.
+//!
+//! ```
+//! use millpond_alloc_core::{Backend, Error};
+//! use millpond_backend_vulkan::Vulkan;
+//!
+//! match Vulkan::open(0) {
+//!     Ok(device) => println!("{}", device.facts().description),
+//!     Err(Error::Unavailable(why)) => println!("{why}"),
+//!     Err(error) => return Err(error),
+//! }
+//! # Ok(())
+//! ```
+
+mod buffer;
+mod builder;
+mod device;
+mod gpu;
+mod instance;
+mod memory_type;
+mod queue;
+mod staging;
+mod submission;
+
+pub use ash;
+pub use builder::{Adopted, Builder};
+pub use device::Vulkan;
+pub use memory_type::Usage;
+pub use submission::{Binding, Submission};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use ash::vk;
+use millpond_alloc_core::Error;
+
+/// Locks without poisoning: what a lock guards is whole whenever a user's code runs.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Turns the status of a failed `call` into an error.
+fn failed(call: &'static str) -> impl Fn(vk::Result) -> Error {
+    move |status| match status {
+        vk::Result::ERROR_DEVICE_LOST => Error::DeviceLost(format!("{call} gave {status:?}")),
+        _ => Error::Device(format!("{call} gave {status:?}")),
+    }
+}

@@ -1,0 +1,321 @@
+//! The one queue: batches of our transfers, users' submissions, and the timeline that both signal.
+//!
+//! Each submit signals the next value of the timeline. Vulkan does not order the memory accesses
+//! of two submits, so a full barrier stands on both sides of all work.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ash::vk;
+use millpond_alloc_core::Result;
+
+use crate::gpu::Gpu;
+use crate::{failed, lock};
+
+/// A batch is submitted at this many commands, so that the device does not sit idle.
+const BATCH_COMMANDS: u32 = 256;
+
+/// A semaphore, and its value if it is a timeline.
+pub(crate) type Point = (vk::Semaphore, u64);
+
+pub(crate) struct Queue {
+    gpu: Arc<Gpu>,
+    timeline: vk::Semaphore,
+    /// The value that ends the default stream's work so far. It may be the open batch's.
+    tail: AtomicU64,
+    /// The last value that was submitted. It changes only under the lock.
+    submitted: AtomicU64,
+    /// The last value that is known to have passed.
+    passed: AtomicU64,
+    /// Also guards the native queue. It is never held during a wait.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    pool: vk::CommandPool,
+    /// Holds just a barrier, to go around a user's commands.
+    barrier: vk::CommandBuffer,
+    open: Option<Batch>,
+    /// Submitted batches with their values, the oldest first.
+    flying: VecDeque<(u64, vk::CommandBuffer)>,
+    /// Why a batch could not be ended. Its transfers were promised, so nothing can go on.
+    broken: Option<millpond_alloc_core::Error>,
+}
+
+struct Batch {
+    commands: vk::CommandBuffer,
+    count: u32,
+    /// It was ended, but its submit failed and is to be tried again.
+    ended: bool,
+}
+
+impl Queue {
+    pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        // A failure drops this, and null handles may be destroyed.
+        let mut queue = Self {
+            gpu: gpu.clone(),
+            timeline: vk::Semaphore::null(),
+            tail: AtomicU64::new(0),
+            submitted: AtomicU64::new(0),
+            passed: AtomicU64::new(0),
+            state: Mutex::default(),
+        };
+        let mut kind =
+            vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
+        let timeline = vk::SemaphoreCreateInfo::default().push_next(&mut kind);
+        let pool = vk::CommandPoolCreateInfo::default()
+            .flags(vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER)
+            .queue_family_index(gpu.handles.family);
+        let device = gpu.device();
+        // SAFETY: the device has timelines and this family, and no other thread has the pool.
+        unsafe {
+            queue.timeline =
+                device.create_semaphore(&timeline, None).map_err(failed("vkCreateSemaphore"))?;
+            let mut state = lock(&queue.state);
+            state.pool =
+                device.create_command_pool(&pool, None).map_err(failed("vkCreateCommandPool"))?;
+            state.barrier =
+                queue.begin(&mut state, vk::CommandBufferUsageFlags::SIMULTANEOUS_USE)?;
+            barrier(device, state.barrier);
+            device.end_command_buffer(state.barrier).map_err(failed("vkEndCommandBuffer"))?;
+        }
+        Ok(queue)
+    }
+
+    /// The value that ends the default stream's work, unless it is known to have passed.
+    #[inline]
+    pub(crate) fn tail(&self) -> Option<u64> {
+        Some(self.tail.load(Ordering::Acquire)).filter(|&tail| !self.has_passed(tail))
+    }
+
+    /// Counts the work up to `value` as the default stream's, so that the host waits for it too.
+    pub(crate) fn extend_tail(&self, value: u64) {
+        self.tail.fetch_max(value, Ordering::AcqRel);
+    }
+
+    /// Whether `value` is known to have passed, without asking the driver.
+    #[inline]
+    pub(crate) fn has_passed(&self, value: u64) -> bool {
+        value <= self.passed.load(Ordering::Acquire)
+    }
+
+    /// Whether the default stream has no work left. Leaves the open batch open.
+    pub(crate) fn is_idle(&self) -> Result<bool> {
+        if self.tail().is_some_and(|tail| tail <= self.submitted.load(Ordering::Acquire)) {
+            self.refresh()?;
+        }
+        Ok(self.tail().is_none())
+    }
+
+    pub(crate) fn poll(&self, value: u64) -> Result<bool> {
+        if !self.has_passed(value) {
+            self.send(value)?;
+            self.refresh()?;
+        }
+        Ok(self.has_passed(value))
+    }
+
+    pub(crate) fn wait(&self, value: u64) -> Result<()> {
+        if self.has_passed(value) {
+            return Ok(());
+        }
+        self.send(value)?;
+        let (semaphores, values) = ([self.timeline], [value]);
+        let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
+        // SAFETY: the semaphore is a live timeline.
+        unsafe { self.gpu.device().wait_semaphores(&info, u64::MAX) }
+            .map_err(failed("vkWaitSemaphores"))?;
+        self.passed.fetch_max(value, Ordering::AcqRel);
+        Ok(())
+    }
+
+    /// Makes sure that the work up to `value` is submitted.
+    pub(crate) fn send(&self, value: u64) -> Result<()> {
+        if value > self.submitted.load(Ordering::Acquire) {
+            self.flush(&mut lock(&self.state))?;
+        }
+        if value > self.submitted.load(Ordering::Acquire) {
+            let why = format!("no fence at {value} was recorded on {}", self.gpu.name);
+            return Err(millpond_alloc_core::Error::Invalid(why));
+        }
+        Ok(())
+    }
+
+    /// Adds a command to the default stream, and returns the value that follows it.
+    pub(crate) fn record(&self, add: impl FnOnce(&ash::Device, vk::CommandBuffer)) -> Result<u64> {
+        let mut state = lock(&self.state);
+        if state.open.as_ref().is_none_or(|open| open.ended || open.count == BATCH_COMMANDS) {
+            self.flush(&mut state)?;
+        }
+        let mut batch = match state.open.take() {
+            Some(batch) => batch,
+            None => {
+                let commands = self.begin(&mut state, vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT);
+                Batch { commands: commands?, count: 0, ended: false }
+            }
+        };
+        // SAFETY: the batch is recording, and the lock guards its pool.
+        unsafe { barrier(self.gpu.device(), batch.commands) };
+        add(self.gpu.device(), batch.commands);
+        batch.count += 1;
+        state.open = Some(batch);
+        let value = self.submitted.load(Ordering::Acquire) + 1;
+        self.extend_tail(value);
+        Ok(value)
+    }
+
+    /// Submits a user's commands after all our transfers so far, and returns their value.
+    ///
+    /// # Safety
+    /// The commands and semaphores are valid for `vkQueueSubmit` on this queue.
+    pub(crate) unsafe fn submit(
+        &self,
+        commands: &[vk::CommandBuffer],
+        waits: &[Point],
+        signals: &[Point],
+    ) -> Result<u64> {
+        // Lets the streams of earlier submissions be forgotten, even if nobody ever waits.
+        self.refresh()?;
+        let mut state = lock(&self.state);
+        self.flush(&mut state)?;
+        let commands = [&[state.barrier], commands, &[state.barrier]].concat();
+        // SAFETY: the caller vouches for its part, and the lock is held.
+        unsafe { self.submit_locked(&commands, waits, signals) }
+    }
+
+    /// Lends the native queue, once all our transfers so far are submitted.
+    pub(crate) fn lend<R>(&self, borrower: impl FnOnce(vk::Queue) -> R) -> Result<R> {
+        let mut state = lock(&self.state);
+        self.flush(&mut state)?;
+        Ok(borrower(self.gpu.handles.queue))
+    }
+
+    fn refresh(&self) -> Result<()> {
+        // SAFETY: the semaphore is a live timeline.
+        let value = unsafe { self.gpu.device().get_semaphore_counter_value(self.timeline) };
+        let value = value.map_err(failed("vkGetSemaphoreCounterValue"))?;
+        // Some drivers report a lost device as a timeline at its very end.
+        if value == u64::MAX {
+            return Err(failed("vkGetSemaphoreCounterValue")(vk::Result::ERROR_DEVICE_LOST));
+        }
+        self.passed.fetch_max(value, Ordering::AcqRel);
+        Ok(())
+    }
+
+    /// Starts a command buffer, reusing the oldest one if it has run.
+    fn begin(
+        &self,
+        state: &mut State,
+        flags: vk::CommandBufferUsageFlags,
+    ) -> Result<vk::CommandBuffer> {
+        let device = self.gpu.device();
+        if state.flying.front().is_some_and(|&(value, _)| !self.has_passed(value)) {
+            self.refresh()?;
+        }
+        let commands = match state.flying.pop_front_if(|(value, _)| self.has_passed(*value)) {
+            Some((_, commands)) => commands,
+            None => {
+                let info = vk::CommandBufferAllocateInfo::default()
+                    .command_pool(state.pool)
+                    .command_buffer_count(1);
+                // SAFETY: the lock guards the pool.
+                unsafe { device.allocate_command_buffers(&info) }
+                    .map_err(failed("vkAllocateCommandBuffers"))?[0]
+            }
+        };
+        let info = vk::CommandBufferBeginInfo::default().flags(flags);
+        // SAFETY: it is not pending, and its pool lets beginning reset it.
+        if let Err(status) = unsafe { device.begin_command_buffer(commands, &info) } {
+            state.flying.push_front((0, commands));
+            return Err(failed("vkBeginCommandBuffer")(status));
+        }
+        Ok(commands)
+    }
+
+    fn flush(&self, state: &mut State) -> Result<()> {
+        if let Some(batch) = state.open.as_mut().filter(|batch| !batch.ended) {
+            batch.ended = true;
+            // SAFETY: the batch is recording, and the lock guards its pool.
+            let ended = unsafe {
+                barrier(self.gpu.device(), batch.commands);
+                self.gpu.device().end_command_buffer(batch.commands)
+            };
+            state.broken = ended.err().map(|status| {
+                let why = format!("transfers were dropped: vkEndCommandBuffer gave {status:?}");
+                millpond_alloc_core::Error::DeviceLost(why)
+            });
+        }
+        if let Some(error) = &state.broken {
+            return Err(error.clone());
+        }
+        if let Some(&Batch { commands, .. }) = state.open.as_ref() {
+            // SAFETY: the batch is ended, its buffers live until it has run, and the lock is held.
+            let value = unsafe { self.submit_locked(&[commands], &[], &[]) }?;
+            state.flying.push_back((value, commands));
+            state.open = None;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`submit`](Self::submit), and the lock is held.
+    unsafe fn submit_locked(
+        &self,
+        commands: &[vk::CommandBuffer],
+        waits: &[Point],
+        signals: &[Point],
+    ) -> Result<u64> {
+        let value = self.submitted.load(Ordering::Acquire) + 1;
+        let (waits, wait_values): (Vec<_>, Vec<_>) = waits.iter().copied().unzip();
+        let (signals, signal_values): (Vec<_>, Vec<_>) =
+            signals.iter().copied().chain([(self.timeline, value)]).unzip();
+        let stages = vec![vk::PipelineStageFlags::ALL_COMMANDS; waits.len()];
+        let mut values = vk::TimelineSemaphoreSubmitInfo::default()
+            .wait_semaphore_values(&wait_values)
+            .signal_semaphore_values(&signal_values);
+        let info = vk::SubmitInfo::default()
+            .wait_semaphores(&waits)
+            .wait_dst_stage_mask(&stages)
+            .command_buffers(commands)
+            .signal_semaphores(&signals)
+            .push_next(&mut values);
+        // SAFETY: the caller vouches for the work, and has the queue to itself.
+        unsafe {
+            self.gpu.device().queue_submit(self.gpu.handles.queue, &[info], vk::Fence::null())
+        }
+        .map_err(failed("vkQueueSubmit"))?;
+        self.submitted.store(value, Ordering::Release);
+        Ok(value)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // The open batch is dropped unsent: nobody is left to see its results. The wait fails only
+        // on a lost device, which runs nothing more.
+        let _ = self.wait(self.submitted.load(Ordering::Acquire));
+        // SAFETY: no work is left that uses them.
+        unsafe {
+            self.gpu.device().destroy_command_pool(lock(&self.state).pool, None);
+            self.gpu.device().destroy_semaphore(self.timeline, None);
+        }
+    }
+}
+
+/// Orders all that follows, the host's reads too, after all that came before on the queue.
+///
+/// # Safety
+/// `commands` is recording, and no other thread is using its pool.
+unsafe fn barrier(device: &ash::Device, commands: vk::CommandBuffer) {
+    use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
+    let host = Access::HOST_READ | Access::HOST_WRITE;
+    let memory = [vk::MemoryBarrier::default()
+        .src_access_mask(Access::MEMORY_WRITE)
+        .dst_access_mask(Access::MEMORY_READ | Access::MEMORY_WRITE | host)];
+    let (before, after) = (Stage::ALL_COMMANDS, Stage::ALL_COMMANDS | Stage::HOST);
+    let flags = vk::DependencyFlags::empty();
+    // SAFETY: the caller vouches for the command buffer.
+    unsafe { device.cmd_pipeline_barrier(commands, before, after, flags, &memory, &[], &[]) };
+}

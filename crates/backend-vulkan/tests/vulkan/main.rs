@@ -1,0 +1,8 @@
+//! The Vulkan back end on a real driver, under validation.
+#![allow(clippy::unwrap_used)]
+
+mod conformance;
+mod harness;
+mod memory;
+mod submissions;
+mod work;
