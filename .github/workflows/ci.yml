@@ -4,6 +4,14 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_dispatch:
+    inputs:
+      runner:
+        description: Label of a Linux runner with a GPU, rustup and the Vulkan validation layer
+        default: gpu
+      require:
+        description: Back ends whose tests may not skip
+        default: vulkan,wgpu
 
 permissions:
   contents: read
@@ -37,4 +45,24 @@ jobs:
       - name: Check that the lock file is current
         run: cargo fetch --locked
       - uses: Swatinem/rust-cache@v2
-      - run: cargo xtask ci
+      - name: Install micromamba
+        if: runner.os == 'Linux'
+        uses: mamba-org/setup-micromamba@v2
+      - name: Lint and test, on the software Vulkan device
+        if: runner.os == 'Linux'
+        run: .ci/run
+      - name: Lint and test
+        if: runner.os != 'Linux'
+        run: cargo xtask ci
+
+  gpu:
+    if: github.event_name == 'workflow_dispatch'
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 60
+    env:
+      MILLPOND_REQUIRE: ${{ inputs.require }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install stable --profile minimal --no-self-update
+      - run: cargo +stable run --locked -- devices
+      - run: cargo +stable xtask test

@@ -28,4 +28,19 @@ pub(crate) const BACKENDS: &[Backend] = &[
         gpu_feature: Some("cuda"),
         benchmarks: &["cuda"],
     },
+    Backend {
+        name: "vulkan",
+        package: "millpond-backend-vulkan",
+        test_driver: None,
+        gpu_feature: Some("vulkan"),
+        // Its benchmark needs a C++ compiler, and so is a package apart.
+        benchmarks: &[],
+    },
+    Backend {
+        name: "wgpu",
+        package: "millpond-backend-wgpu",
+        test_driver: None,
+        gpu_feature: Some("wgpu"),
+        benchmarks: &["wgpu"],
+    },
 ];

@@ -17,8 +17,13 @@ verdicts=
 has_gpu() {
     case $1 in
     cuda) [ "${MILLPOND_CUDA_DRIVER:-}" != test ] && { [ -e /dev/nvidiactl ] || [ -e /dev/dxg ]; } ;;
-    *) [ -e /dev/nvidiactl ] || [ -e /dev/dri ] ;;
+    *) first_device "$1" | grep -qiEv 'llvmpipe|swiftshader' ;;
     esac
+}
+
+# The line of a back end's first device, if it has one. A GPU may lack a Vulkan driver.
+first_device() {
+    ./millpond devices 2>/dev/null | grep "^$1:0 "
 }
 
 # step TITLE PATTERN COMMAND...: shows the lines that match, or all of them after a failure.
@@ -60,8 +65,10 @@ for name in "$@"; do
         driver=gpu ran="ran on a GPU."
     elif [ -d "$folder/test-driver" ]; then
         driver=test ran="ran on the test driver. Its figures are NOT a GPU's."
+    elif first_device "$name" >/dev/null; then
+        driver=software ran="ran on a software device. Its figures are NOT a GPU's."
     else
-        verdicts="$verdicts- $name was SKIPPED: this machine has no GPU for it.
+        verdicts="$verdicts- $name was SKIPPED: this machine has no GPU or no driver for it.
 "
         continue
     fi
@@ -74,7 +81,7 @@ for name in "$@"; do
         step "$name test ${program##*/}" '^(test result|SKIPPED)| run on: ' "$program"
     done
     # The tests load the test driver themselves.
-    [ $driver = gpu ] || LD_LIBRARY_PATH=$folder/test-driver${library_path:+:$library_path}
+    [ $driver != test ] || LD_LIBRARY_PATH=$folder/test-driver${library_path:+:$library_path}
     step "$name: millpond devices" '^' ./millpond devices
     step "$name: millpond replay" '^' ./millpond replay traces/vit-infer.csv.gz --device "$name:0"
     for program in "$folder"/examples/* "$folder"/benchmarks/*; do
