@@ -61,7 +61,7 @@ pub use null::NullDevice;
 pub use region::{Location, Region};
 pub use request::{Label, Request};
 pub use span::{Span, SpanMut};
-pub use stats::Stats;
+pub use stats::{PlanExit, Stats};
 pub use stream::{Fence, Stream};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -46,13 +46,60 @@ pub struct Stats {
     pub cached_blocks: u64,
     /// Calls that took memory or addresses from the device, moved them or gave them back.
     pub device_calls: u64,
+    /// Allocations served from a plan.
+    pub planned: u64,
+    /// Why the plan was last left, if it ever was.
+    pub plan_exit: Option<PlanExit>,
     /// The bound on `reserved`.
     pub limit: Option<u64>,
     /// The bound on whole idle regions or pages.
     pub max_cached: Option<u64>,
 }
 
+/// Why a planned pool went back to best fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub enum PlanExit {
+    /// A step made more requests than planned.
+    ExtraRequest,
+    /// A step made fewer requests than planned.
+    MissingRequest,
+    /// A request did not fit its place.
+    LargerRequest,
+    /// A block was still in use when the plan expected it to be free.
+    LateFree,
+    /// A planned block was grown, or went to another stream or a capture.
+    OtherUse,
+    /// The plan's idle memory was wanted for a request, a cap or `trim`.
+    MemoryNeeded,
+    /// The plan would have needed more memory than best fit, or than could be had.
+    DoesNotPay,
+    /// A plan with no repeating step ran to its end.
+    Finished,
+}
+
+impl fmt::Display for PlanExit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::ExtraRequest => "a step made an extra request",
+            Self::MissingRequest => "a step made too few requests",
+            Self::LargerRequest => "a request did not fit its place",
+            Self::LateFree => "a block was freed late",
+            Self::OtherUse => "a planned block was grown or captured",
+            Self::MemoryNeeded => "its idle memory was needed",
+            Self::DoesNotPay => "it needed too much memory",
+            Self::Finished => "it ran to its end",
+        })
+    }
+}
+
 impl Stats {
+    /// The share of allocations that were served from a plan, from 0 to 1.
+    pub fn planned_share(&self) -> f64 {
+        self.planned as f64 / self.allocations.max(1) as f64
+    }
+
     /// The share of allocations that were hits, from 0 to 1. It is 0 before the first.
     pub fn hit_rate(&self) -> f64 {
         self.hits as f64 / self.allocations.max(1) as f64
@@ -86,7 +133,11 @@ impl fmt::Display for Stats {
             100.0 * self.hit_rate(),
             self.frees,
             self.failures,
-            self.device_calls,
-        )
+            self.device_calls
+        )?;
+        if self.planned > 0 || self.plan_exit.is_some() {
+            write!(f, "\n{:.1}% served from the plan", 100.0 * self.planned_share())?;
+        }
+        self.plan_exit.map_or(Ok(()), |why| write!(f, "; last left because {why}"))
     }
 }

@@ -3,9 +3,13 @@
 use std::sync::Arc;
 
 use millpond_alloc_core::{Backend, Direct, Error, OutOfMemory, Result};
+#[cfg(feature = "plan")]
+use millpond_alloc_plan::Plan;
 
 use crate::best_fit::BestFit;
 use crate::engine::{AtLimit, Engine, Handler};
+#[cfg(feature = "plan")]
+use crate::planned::Planned;
 use crate::size_class::{Rounding, SizeClasses};
 use crate::{Policy, Pool};
 
@@ -22,6 +26,8 @@ pub struct PoolBuilder {
     steps: Option<u32>,
     max_blocks: Option<usize>,
     at_limit: Option<AtLimit>,
+    #[cfg(feature = "plan")]
+    plan: Option<Plan>,
 }
 
 impl PoolBuilder {
@@ -36,6 +42,8 @@ impl PoolBuilder {
             steps: None,
             max_blocks: None,
             at_limit: None,
+            #[cfg(feature = "plan")]
+            plan: None,
         }
     }
 
@@ -98,18 +106,29 @@ impl PoolBuilder {
         self
     }
 
+    /// Chooses [`Policy::Planned`], starting from a plan that was made ahead. Its memory is taken
+    /// at the first request, whose stream it then serves.
+    #[cfg(feature = "plan")]
+    pub fn plan(mut self, plan: Plan) -> Self {
+        self.plan = Some(plan);
+        self.policy(Policy::Planned)
+    }
+
     /// Makes the pool. A setting that its policy has no use for is an error.
     pub fn build(self) -> Result<Pool> {
         let backend = self.backend.clone();
         let facts = backend.facts();
         let policy = self.policy.unwrap_or_else(|| Policy::default_for(facts));
         self.check_settings(policy)?;
+        #[cfg(feature = "plan")]
+        self.check_plan()?;
         let Self { handler, max_blocks, .. } = self;
         let at_limit = self.at_limit.unwrap_or(AtLimit::Evict);
         let size_classes = |rounding, default_blocks, handler| {
             let classes = SizeClasses::new(facts, rounding, max_blocks.unwrap_or(default_blocks));
             Pool::from_allocator(Engine::new(backend.clone(), classes, handler, at_limit))
         };
+        let best_fit = || BestFit::new(facts, backend.paging().map(|paging| paging.page_size()));
         let (pool, default_cache) = match policy {
             Policy::Direct => (Pool::from_allocator(Direct::new(&backend)), None),
             Policy::Bucket => {
@@ -120,15 +139,36 @@ impl PoolBuilder {
                 let steps = self.steps.unwrap_or(if facts.shares_regions { 1 } else { 8 });
                 (size_classes(Rounding::pow2(steps)?, usize::MAX, handler), Some(1 << 30))
             }
-            Policy::BestFit => {
-                let best_fit = BestFit::new(facts, backend.paging().map(|p| p.page_size()));
-                let engine = Engine::new(backend.clone(), best_fit, handler, at_limit);
-                (Pool::from_allocator(engine), None)
+            Policy::BestFit => (
+                Pool::from_allocator(Engine::new(backend.clone(), best_fit(), handler, at_limit)),
+                None,
+            ),
+            #[cfg(feature = "plan")]
+            Policy::Planned => {
+                let planned = Planned::new(best_fit(), self.plan);
+                (
+                    Pool::from_allocator(Engine::new(backend.clone(), planned, handler, at_limit)),
+                    None,
+                )
             }
         };
         pool.set_limit(self.limit)?;
         pool.set_max_cached(self.max_cached.or(default_cache))?;
         Ok(pool)
+    }
+
+    #[cfg(feature = "plan")]
+    fn check_plan(&self) -> Result<()> {
+        let (Some(plan), facts) = (&self.plan, self.backend.facts()) else { return Ok(()) };
+        if plan.alignment() < facts.alignment {
+            return Err(Error::Invalid(format!(
+                "the plan is aligned to {} bytes and {} needs {}; make it again for that device",
+                plan.alignment(),
+                facts.name,
+                facts.alignment
+            )));
+        }
+        plan.regions().iter().try_for_each(|&size| facts.padded(size).map(drop))
     }
 
     fn check_settings(&self, policy: Policy) -> Result<()> {
@@ -139,6 +179,8 @@ impl PoolBuilder {
             ("steps", self.steps.is_some(), policy == Policy::Pow2),
             ("max_blocks_per_class", self.max_blocks.is_some(), has_classes),
             ("evict_at_limit", self.at_limit.is_some(), has_classes),
+            #[cfg(feature = "plan")]
+            ("plan", self.plan.is_some(), policy == Policy::Planned),
         ];
         match settings.into_iter().find(|&(_, set, applies)| set && !applies) {
             Some((name, ..)) => {

@@ -24,6 +24,8 @@ mod engine;
 mod events;
 mod lock;
 mod placement;
+#[cfg(feature = "plan")]
+mod planned;
 mod policy;
 mod pool;
 mod size_class;

@@ -66,6 +66,10 @@ pub(crate) trait Placement: Send + 'static {
     /// Takes a free piece of the wanted lane.
     fn take(&mut self, want: Want) -> Option<Piece>;
 
+    /// Hears of each piece that went to a request, however it was found.
+    #[inline(always)]
+    fn served(&mut self, _piece: Piece, _want: Want) {}
+
     /// Makes a piece free in `lane`, and returns its size.
     fn put(&mut self, slot: Slot, lane: Lane) -> u64;
 
@@ -127,6 +131,11 @@ pub(crate) trait Placement: Send + 'static {
 
     /// The address-ordered structure underneath, for a placement that can use pages.
     fn ranges(&mut self) -> Option<&mut Ranges> {
+        None
+    }
+
+    #[cfg(feature = "plan")]
+    fn planned(&mut self) -> Option<&mut crate::planned::Planned> {
         None
     }
 

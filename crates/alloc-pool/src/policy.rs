@@ -18,12 +18,23 @@ pub enum Policy {
     Pow2,
     /// The smallest free range that fits, with splitting and merging.
     BestFit,
+    /// Best fit that learns a step which repeats, and then serves each request by position. The
+    /// program only has to call [`end_step`](millpond_alloc_core::Allocator::end_step).
+    #[cfg(feature = "plan")]
+    Planned,
 }
 
 impl Policy {
     /// Every policy, with its default settings.
     pub fn all() -> Vec<Self> {
-        vec![Self::Direct, Self::Bucket, Self::Pow2, Self::BestFit]
+        vec![
+            Self::Direct,
+            Self::Bucket,
+            Self::Pow2,
+            Self::BestFit,
+            #[cfg(feature = "plan")]
+            Self::Planned,
+        ]
     }
 
     /// The policy that suits a device.
@@ -38,6 +49,8 @@ impl Policy {
             Self::Bucket => "bucket",
             Self::Pow2 => "pow2",
             Self::BestFit => "best-fit",
+            #[cfg(feature = "plan")]
+            Self::Planned => "planned",
         }
     }
 }

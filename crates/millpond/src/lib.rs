@@ -28,6 +28,8 @@ pub mod wgpu;
 
 pub use device::Device;
 pub use millpond_alloc_core::*;
+#[doc(inline)]
+pub use millpond_alloc_plan as plan;
 pub use millpond_alloc_pool::*;
 #[doc(inline)]
 pub use millpond_alloc_trace as trace;

@@ -3,6 +3,8 @@
 
 mod bins;
 mod idle;
+#[cfg(feature = "plan")]
+mod lodge;
 mod node;
 mod ranges;
 mod verify;

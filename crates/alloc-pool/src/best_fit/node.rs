@@ -14,6 +14,9 @@ pub(super) const GAP: Lane = Lane::MAX - 1;
 /// The unbacked end of an address range. Each range has one, even if it has no bytes left.
 pub(super) const END: Lane = Lane::MAX - 2;
 
+/// A block inside a taken node, which is linked to nothing.
+pub(super) const LODGER: Lane = Lane::MAX - 3;
+
 /// One run of bytes. It fills one cache line.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(align(64))]
@@ -42,7 +45,7 @@ impl Node {
     }
 
     pub(super) fn is_free(&self) -> bool {
-        self.state < END
+        self.state < LODGER
     }
 
     pub(super) fn is_unbacked(&self) -> bool {
@@ -118,7 +121,12 @@ impl Nodes {
         Piece { slot, region, offset, size }
     }
 
-    /// Every record in use.
+    #[cfg(feature = "plan")]
+    pub(super) fn lodgers(&self) -> impl Iterator<Item = Slot> {
+        (0..).zip(&self.nodes).filter(|(_, node)| node.state == LODGER).map(|(slot, _)| slot)
+    }
+
+    /// Every record in use, but for lodgers.
     pub(super) fn all(&self) -> Vec<Slot> {
         let mut used = vec![true; self.nodes.len()];
         let mut slot = self.unused;
@@ -126,7 +134,9 @@ impl Nodes {
             used[slot as usize] = false;
             slot = self[slot].next;
         }
-        (1..self.nodes.len() as Slot).filter(|&slot| used[slot as usize]).collect()
+        (1..self.nodes.len() as Slot)
+            .filter(|&slot| used[slot as usize] && self[slot].state != LODGER)
+            .collect()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use millpond_alloc_core::{Block, CaptureId, Error, Result, Reuse, Stream};
+use millpond_alloc_core::{Block, CaptureId, Error, PlanExit, Result, Reuse, Stream};
 
 use super::Engine;
 use super::pending::{Parked, Then};
@@ -94,6 +94,7 @@ impl<P: Placement> State<P> {
 impl<P: Placement> Engine<P> {
     pub(super) fn open_scope(&self, stream: Stream) -> Result<CaptureId> {
         let _recall = self.recall();
+        self.state().leave_plan(PlanExit::OtherUse);
         // Nothing can be waited for inside the scope, so other streams' memory is made usable now.
         if self.facts.reuse == Reuse::SameStream {
             self.drain()?;
@@ -105,6 +106,7 @@ impl<P: Placement> Engine<P> {
         if state.captures.recording_on(stream).is_some() {
             return Err(Error::Recording(stream));
         }
+        state.leave_plan(PlanExit::OtherUse);
         let scope = Scope { id: CaptureId::unique(), stream, lane: state.lanes.open_for_capture() };
         state.captures.recording.push(scope);
         self.recording.store(true, Ordering::Release);

@@ -1,6 +1,6 @@
 //! Blocks that grow where they are.
 
-use millpond_alloc_core::{Allocator, Block, Bytes, Error, Request, Result};
+use millpond_alloc_core::{Allocator, Block, Bytes, Error, PlanExit, Request, Result};
 
 use super::ladder::Attempt;
 use super::lanes::SPARE;
@@ -127,6 +127,7 @@ impl<P: Placement> Engine<P> {
         if size <= held {
             return Ok(Attempt::Done(()));
         }
+        state.leave_plan(PlanExit::OtherUse);
         let lane = state.lanes.of(block.stream(), token & flag::LONG_LIVED != 0);
         let want = Want { size: state.placement.round(size) - held, align: 1, lane };
         let ranges = state.placement.ranges();

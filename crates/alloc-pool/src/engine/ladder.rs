@@ -1,7 +1,7 @@
 //! The out-of-memory ladder: what is tried, and in which order, before a request fails.
 //!
 //! 1. Take back the blocks whose fences have passed.
-//! 2. Release or move idle memory.
+//! 2. Release or move idle memory, with that of threads' caches and of a plan.
 //! 3. Wait for as few fences as will do.
 //! 4. Gather the free ranges of all streams, so that they merge.
 //! 5. Call the user's handler, and start again if it helped.
@@ -51,50 +51,15 @@ impl<P: Placement> Engine<P> {
     pub(super) fn climb<T>(
         &self,
         size: u64,
-        attempt: impl FnMut(&Turn<'_>, bool) -> Result<Attempt<T>>,
-    ) -> Result<T> {
-        let result = self.try_each_step(size, attempt);
-        // Reclaimed blocks may have taken the cache past its cap, whatever the outcome.
-        self.evict_if_needed();
-        result
-    }
-
-    fn try_each_step<T>(
-        &self,
-        size: u64,
         mut attempt: impl FnMut(&Turn<'_>, bool) -> Result<Attempt<T>>,
     ) -> Result<T> {
-        let (mut gathers, mut blind_retries) = (0, 0);
-        let (mut last_seen, mut recall) = (None, None);
-        // True the first time, and then whenever other threads were served in between.
-        let mut pool_changed = || {
-            let now = Some(self.state().books.stats().allocations);
-            std::mem::replace(&mut last_seen, now) != now
-        };
+        let mut blind_retries = 0;
         loop {
-            let turn = self.turn();
-            self.reclaim(&turn)?;
-            let outcome = attempt(&turn, gathers > 0)?;
-            drop(turn);
-            match outcome {
-                Attempt::Done(value) => return Ok(value),
-                Attempt::Again => continue,
-                Attempt::After(fence) => {
-                    self.wait(fence)?;
-                    continue;
-                }
-                Attempt::Short(_) | Attempt::Hopeless if P::THREAD_CACHES && recall.is_none() => {
-                    recall = Some(self.recall());
-                    continue;
-                }
-                Attempt::Short(bytes) if self.wait_for(bytes)? => continue,
-                Attempt::Short(_) if gathers < GATHERS && (pool_changed() || gathers == 0) => {
-                    gathers += 1;
-                    self.gather(&self.turn(), 1)?;
-                    continue;
-                }
-                Attempt::Short(_) => self.release_spare()?,
-                Attempt::Hopeless => {}
+            let result = self.try_each_step(&mut attempt);
+            // Reclaimed blocks may have taken the cache past its cap, whatever the outcome.
+            self.evict_if_needed();
+            if let Some(value) = result? {
+                return Ok(value);
             }
             let report = self.state().out_of_memory(&self.facts.name, size);
             let (device, reserved) = (&*report.device, report.stats.reserved);
@@ -107,7 +72,48 @@ impl<P: Placement> Engine<P> {
             if blind_retries > BLIND_RETRIES {
                 return Err(report.into());
             }
-            gathers = 0;
+        }
+    }
+
+    /// All the steps but the handler.
+    pub(super) fn try_each_step<T>(
+        &self,
+        attempt: &mut impl FnMut(&Turn<'_>, bool) -> Result<Attempt<T>>,
+    ) -> Result<Option<T>> {
+        let mut gathers = 0;
+        let (mut last_seen, mut recall) = (None, None);
+        // True the first time, and then whenever other threads were served in between.
+        let mut pool_changed = || {
+            let now = Some(self.state().books.stats().allocations);
+            std::mem::replace(&mut last_seen, now) != now
+        };
+        loop {
+            let turn = self.turn();
+            self.reclaim(&turn)?;
+            let outcome = attempt(&turn, gathers > 0)?;
+            drop(turn);
+            match outcome {
+                Attempt::Done(value) => return Ok(Some(value)),
+                Attempt::Again => continue,
+                Attempt::After(fence) => {
+                    self.wait(fence)?;
+                    continue;
+                }
+                Attempt::Short(_) | Attempt::Hopeless if P::THREAD_CACHES && recall.is_none() => {
+                    recall = Some(self.recall());
+                    continue;
+                }
+                Attempt::Short(bytes) if self.state().relent(bytes) => continue,
+                Attempt::Short(bytes) if self.wait_for(bytes)? => continue,
+                Attempt::Short(_) if gathers < GATHERS && (pool_changed() || gathers == 0) => {
+                    gathers += 1;
+                    self.gather(&self.turn(), 1)?;
+                    continue;
+                }
+                Attempt::Short(_) => self.release_spare()?,
+                Attempt::Hopeless => {}
+            }
+            return Ok(None);
         }
     }
 

@@ -12,6 +12,8 @@ mod handler;
 mod ladder;
 mod lanes;
 mod pending;
+#[cfg_attr(not(feature = "plan"), path = "no_planning.rs")]
+mod planning;
 mod release;
 mod serve;
 mod state;
@@ -202,7 +204,9 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
     fn stats(&self) -> Stats {
         let mut state = self.state();
         let (shelved, _) = self.audit(&mut state);
-        state.stats(shelved)
+        let mut stats = state.stats(shelved);
+        state.add_plan_stats(&mut stats);
+        stats
     }
 
     fn allocate_zeroed(&self, request: &Request) -> Result<Block> {
@@ -252,6 +256,7 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
         self.release_all()?;
         let mut state = self.state();
         state.books.reset_counters();
+        state.reset_planning();
         state.trim_at_thaw = !state.is_calm();
         Ok(())
     }
@@ -287,6 +292,10 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
 
     unsafe fn release_capture(&self, capture: CaptureId, streams: &[Stream]) {
         self.let_go(capture, streams);
+    }
+
+    fn end_step(&self) {
+        self.turn_step();
     }
 
     fn verify(&self) -> Result<()> {

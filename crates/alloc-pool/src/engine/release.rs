@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millpond_alloc_core::{Error, Result};
+use millpond_alloc_core::{Error, PlanExit, Result};
 
 use super::lanes::SPARE;
 use super::pending::Then;
@@ -123,7 +123,11 @@ impl<P: Placement> Engine<P> {
     pub(super) fn set_caps(&self, change: impl FnOnce(&mut State<P>)) -> Result<()> {
         let turn = self.turn();
         let mut state = self.state();
+        let max_cached = state.max_cached.unwrap_or(u64::MAX);
         change(&mut state);
+        if state.over_limit() > 0 || state.max_cached.is_some_and(|cap| cap < max_cached) {
+            state.leave_plan(PlanExit::MemoryNeeded);
+        }
         state.note_caps();
         drop(state);
         self.evict(&turn)?;
@@ -158,6 +162,7 @@ impl<P: Placement> Engine<P> {
 
     pub(super) fn release_all(&self) -> Result<u64> {
         let _recall = self.recall();
+        self.state().leave_plan(PlanExit::MemoryNeeded);
         let before = self.state().released;
         self.drain()?;
         self.gather(&self.turn(), 2)?;

@@ -11,9 +11,6 @@ use super::threads::shelf_bits;
 use super::{Engine, Turn, flag};
 use crate::placement::{Piece, Placement, Slot, Want};
 
-/// Slots have 32 bits, and each block can leave a free node and a gap beside it.
-const MAX_BLOCKS: u64 = 1 << 30;
-
 /// Offsets of a region whose memory came from the device in this very call.
 pub(super) type Fresh = Vec<Range<u64>>;
 
@@ -98,6 +95,7 @@ impl<P: Placement> Engine<P> {
             let lane = state.lanes.of(request.stream, false);
             let want = Want { size, align: self.facts.alignment, lane };
             if let Some(piece) = state.placement.take(want) {
+                state.placement.served(piece, want);
                 state.books.allocated(request.size, piece.size);
                 let block = self.block(state, piece, request, 0);
                 drop(guard);
@@ -139,12 +137,14 @@ impl<P: Placement> Engine<P> {
         self.adopt_orphans(&mut state);
         let want = self.want(&mut state, request, align)?;
         if let Some(piece) = state.take_cached(want, request) {
+            state.placement.served(piece, want);
             let block = self.hand_out(&mut state, piece, request, 0);
             drop(state);
             self.announce(request, true);
             return Ok((block, Fresh::new()));
         }
         drop(state);
+        self.start_plan(request.stream);
         let mut shed = false;
         let (block, fresh, hit) = self.climb(request.size, |turn, gathered| {
             self.attempt(turn, request, align, gathered, &mut shed)
@@ -191,20 +191,8 @@ impl<P: Placement> Engine<P> {
         let cached = state.take_cached(want, request).or_else(|| {
             (!apart || gathered).then(|| state.placement.take(Want { lane: SPARE, ..want }))?
         });
-        let reachable = state.room(self.facts.total).saturating_add(state.books.cached());
-        let hopeless = want.size > reachable.saturating_add(state.books.pending)
-            || state.books.active() >= MAX_BLOCKS;
-        let paged = state.is_paged();
-        drop(state);
-
         let mut fresh = Fresh::new();
-        let supplied = match cached {
-            Some(piece) => Attempt::Done(piece),
-            None if hopeless => Attempt::Hopeless,
-            None if paged => self.supply_pages(turn, want, &mut fresh)?,
-            None if P::SPLITS && !std::mem::replace(shed, true) => self.shed(turn, want.lane)?,
-            None => self.supply_region(turn, want, &mut fresh)?,
-        };
+        let supplied = self.supply(turn, state, want, cached, shed, &mut fresh)?;
         Ok(supplied.map(|piece| {
             let mut state = self.state();
             state.books.misses += u64::from(cached.is_none());
@@ -212,6 +200,7 @@ impl<P: Placement> Engine<P> {
                 // Spare ranges merge with nothing, so leaving them would fragment the pool.
                 state.move_lane(SPARE, want.lane);
             }
+            state.placement.served(piece, want);
             (self.hand_out(&mut state, piece, request, 0), fresh, cached.is_some())
         }))
     }

@@ -67,6 +67,8 @@ pub(super) struct State<P> {
     pub(super) labels: HashMap<u64, (Label, u64)>,
     pub(super) limit: Option<u64>,
     pub(super) max_cached: Option<u64>,
+    /// Once a pool has planned, idle pages move before it grows past this. It is not a limit.
+    pub(super) ceiling: u64,
     /// More idle bytes than this call for an eviction. It follows from both caps.
     pub(super) idle_allowed: u64,
     /// Bytes ever given back, from which `trim` tells its own share.
@@ -94,6 +96,7 @@ impl<P: Placement> State<P> {
             labels: HashMap::new(),
             limit: None,
             max_cached: None,
+            ceiling: u64::MAX,
             idle_allowed: u64::MAX,
             released: 0,
             husks: Vec::new(),

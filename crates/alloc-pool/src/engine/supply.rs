@@ -6,14 +6,43 @@ use super::ladder::Attempt;
 use super::lanes::SPARE;
 use super::pending::{Parked, Then};
 use super::serve::Fresh;
+use super::state::State;
 use super::{AtLimit, Engine, Turn};
 use crate::best_fit::{Ranges, Window};
+use crate::lock::Guard;
 use crate::placement::{Lane, Piece, Placement, Want};
 
 /// Addresses are plentiful but not endless: a process has 128 TiB of them, for all its pools.
 const MAX_RANGE: u64 = 1 << 40;
 
+/// Slots have 32 bits, and each block can leave a free node and a gap beside it.
+const MAX_BLOCKS: u64 = 1 << 30;
+
 impl<P: Placement> Engine<P> {
+    /// One try at getting the wanted piece, unless it was `cached`. `shed` lasts from try to try.
+    pub(super) fn supply(
+        &self,
+        turn: &Turn<'_>,
+        mut state: Guard<'_, State<P>>,
+        want: Want,
+        cached: Option<Piece>,
+        shed: &mut bool,
+        fresh: &mut Fresh,
+    ) -> Result<Attempt<Piece>> {
+        let reachable = state.room(self.facts.total).saturating_add(state.books.cached());
+        let hopeless = want.size > reachable.saturating_add(state.books.pending)
+            || state.books.active() >= MAX_BLOCKS;
+        let paged = state.is_paged();
+        drop(state);
+        match cached {
+            Some(piece) => Ok(Attempt::Done(piece)),
+            None if hopeless => Ok(Attempt::Hopeless),
+            None if paged => self.supply_pages(turn, want, fresh),
+            None if P::SPLITS && !std::mem::replace(shed, true) => self.shed(turn, want.lane),
+            None => self.supply_region(turn, want, fresh),
+        }
+    }
+
     pub(super) fn paging(&self) -> Result<&dyn Paging> {
         self.backend.paging().ok_or_else(|| {
             Error::Unsupported(format!("{} has no paging, so blocks cannot grow", self.facts.name))
@@ -46,7 +75,7 @@ impl<P: Placement> Engine<P> {
     }
 
     /// Gives back the empty regions that could have served `lane`, had they been large enough.
-    pub(super) fn shed(&self, turn: &Turn<'_>, lane: Lane) -> Result<Attempt<Piece>> {
+    fn shed(&self, turn: &Turn<'_>, lane: Lane) -> Result<Attempt<Piece>> {
         let mut state = self.state();
         if !state.is_calm() {
             return Ok(Attempt::Again);
@@ -57,7 +86,7 @@ impl<P: Placement> Engine<P> {
         Ok(self.settle(turn, empty, Then::Release)?.pop().map_or(Attempt::Again, Attempt::After))
     }
 
-    pub(super) fn supply_region(
+    fn supply_region(
         &self,
         turn: &Turn<'_>,
         want: Want,
@@ -85,7 +114,7 @@ impl<P: Placement> Engine<P> {
         Ok(Attempt::Done(state.placement.add_region(area, want)))
     }
 
-    pub(super) fn supply_pages(
+    fn supply_pages(
         &self,
         turn: &Turn<'_>,
         want: Want,
@@ -148,7 +177,7 @@ impl<P: Placement> Engine<P> {
         while let Some(gap) = window.next_gap() {
             let paging = self.paging()?;
             let state = self.state();
-            let len = gap.size.min(most).min(state.room(self.facts.total));
+            let len = gap.size.min(most).min(state.room(self.facts.total.min(state.ceiling)));
             let (len, range) =
                 (len & !(paging.page_size() - 1), state.regions.get(gap.region).clone());
             drop(state);
