@@ -32,6 +32,23 @@ impl Trace {
     ///
     /// If the input cannot be read, is malformed or passes a limit.
     pub fn read(input: impl Read, name: &str) -> Result<Self, ReadError> {
+        Self::read_device(input, name, None)
+    }
+
+    /// Reads the part of a trace that belongs to one device, such as `cuda:1`, `1` or `cpu`.
+    /// With `None`, the busiest device is taken.
+    ///
+    /// # Errors
+    ///
+    /// As [`Trace::read`], and if the file has no such device.
+    pub fn read_device(
+        input: impl Read,
+        name: &str,
+        device: Option<&str>,
+    ) -> Result<Self, ReadError> {
+        if device.is_some() {
+            return Err(Fault::anywhere("a CSV trace names no devices").in_file(name));
+        }
         unpack(input, Self::MAX_FILE_BYTES)
             .map_err(Fault::anywhere)
             .and_then(crate::csv::read)

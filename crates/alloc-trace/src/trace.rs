@@ -70,6 +70,8 @@ pub struct Trace {
     events: u64,
     steps: u64,
     peak_live: u64,
+    pub(crate) recorded_reserved: Option<u64>,
+    pub(crate) warnings: Vec<String>,
 }
 
 impl Trace {
@@ -94,6 +96,16 @@ impl Trace {
     /// The most requested bytes that are live at once.
     pub fn peak_live(&self) -> u64 {
         self.peak_live
+    }
+
+    /// The most bytes that the recorded allocator reserved, where the file tells.
+    pub fn recorded_reserved(&self) -> Option<u64> {
+        self.recorded_reserved
+    }
+
+    /// What a user should know about how the file was read: a device chosen, a row left out.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// Every entry, steps and limits included, in order.
@@ -182,6 +194,8 @@ impl TraceBuilder {
                 events: 0,
                 steps: 0,
                 peak_live: 0,
+                recorded_reserved: None,
+                warnings: Vec::new(),
             },
             live: HashMap::new(),
             live_bytes: 0,

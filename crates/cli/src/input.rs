@@ -7,23 +7,45 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use millpond::trace::Trace;
 
+use crate::output;
 use crate::progress::Reading;
 
 const BUILT_IN: &[u8] = include_bytes!("../traces/vit-infer.csv.gz");
 
-/// Returns the trace, and what to call it in messages.
-pub(crate) fn read_trace(path: Option<&Path>) -> Result<(String, Trace)> {
-    let read =
-        |input: &mut dyn io::Read, name: &str| Ok((name.to_owned(), Trace::read(input, name)?));
-    match path {
-        None => read(&mut { BUILT_IN }, "vit-infer (built in)"),
-        Some(path) if path == Path::new("-") => read(&mut io::stdin().lock(), "standard input"),
+/// How to read a trace. Every command that takes one flattens this into its arguments.
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub(crate) struct Args {
+    /// Which device to take from a file that recorded several: cuda:1, cpu [default: the busiest]
+    #[arg(long, value_name = "DEVICE")]
+    trace_device: Option<String>,
+}
+
+impl Args {
+    /// Returns what to call the trace in messages, and the trace. Prints its warnings.
+    pub(crate) fn read_trace(&self, path: Option<&Path>) -> Result<(String, Trace)> {
+        let (name, input) = open(path)?;
+        let trace = Trace::read_device(input, &name, self.trace_device.as_deref())?;
+        for warning in trace.warnings() {
+            output::warn(format_args!("{name}: {warning}"));
+        }
+        Ok((name, trace))
+    }
+}
+
+fn open(path: Option<&Path>) -> Result<(String, Box<dyn io::Read>)> {
+    Ok(match path {
+        None => ("vit-infer (built in)".to_owned(), Box::new(BUILT_IN)),
+        Some(path) if path == Path::new("-") => {
+            ("standard input".to_owned(), Box::new(io::stdin().lock()))
+        }
         Some(path) => {
             let name = path.display().to_string();
             ensure!(!path.is_dir(), "{name} is a folder, not a trace");
             let file = File::open(path).with_context(|| format!("cannot open {name}"))?;
             let length = file.metadata().map_or(0, |metadata| metadata.len());
-            read(&mut Reading::new(file, &name, length), &name)
+            let input = Box::new(Reading::new(file, &name, length));
+            (name, input)
         }
-    }
+    })
 }

@@ -18,3 +18,8 @@ pub(crate) fn complain(message: impl Display) {
     // If standard error is gone too, the exit status is all that is left to say it.
     let _ = writeln!(io::stderr(), "error: {message}");
 }
+
+/// Prints something that the user should know, though the command goes on.
+pub(crate) fn warn(message: impl Display) {
+    let _ = writeln!(io::stderr(), "warning: {message}");
+}

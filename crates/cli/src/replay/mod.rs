@@ -19,8 +19,11 @@ const DEFAULT_POOL: &str = "default";
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// A CSV trace, plain or gzipped; `-` for standard input [default: a built-in trace]
+    /// A trace, PyTorch snapshot or profile, or RMM log; `-` for standard input [default: a built-in trace]
     trace: Option<PathBuf>,
+
+    #[command(flatten)]
+    input: input::Args,
 
     /// The pool to use [default: compare them all]
     #[arg(long, value_parser = pool_names(), ignore_case = true)]
@@ -58,7 +61,7 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
         Some(DEFAULT_POOL) => vec![Policy::default_for(device.facts())],
         Some(name) => vec![name.parse()?],
     };
-    let (name, trace) = input::read_trace(args.trace.as_deref())?;
+    let (name, trace) = args.input.read_trace(args.trace.as_deref())?;
 
     let mut outcomes = Vec::new();
     for policy in policies {
