@@ -21,6 +21,7 @@ pages! {
     contributing "docs/contributing.md",
     devices "docs/devices.md",
     pools "docs/pools.md",
+    recording "docs/recording.md",
     storage "docs/storage.md",
     #[cfg(feature = "vulkan")]
     vulkan "docs/vulkan.md",

@@ -4,7 +4,9 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use crate::{Backend, Block, CaptureId, Error, ForeignBlock, Request, Result, Stats, Stream};
+use crate::{
+    Backend, Block, CaptureId, Error, ForeignBlock, Request, Result, Snapshot, Stats, Stream,
+};
 
 /// Hands out blocks of one back end's memory.
 ///
@@ -156,6 +158,11 @@ pub unsafe trait Allocator: Any + Debug + Send + Sync {
         if let Some(upstream) = self.upstream() {
             upstream.end_step();
         }
+    }
+
+    /// Lists the regions and blocks, with their states and labels.
+    fn snapshot(&self) -> Result<Snapshot> {
+        forward(self.upstream(), "snapshots")?.snapshot()
     }
 
     /// Checks the allocator's own structures against its books, for tests. It takes time in

@@ -110,6 +110,9 @@ pub(crate) trait Placement: Send + 'static {
     /// Free pieces in `lane`.
     fn free_pieces(&self, lane: Lane) -> u64;
 
+    /// Every backed piece, with its lane if it is free.
+    fn pieces(&self) -> Vec<(Piece, Option<Lane>)>;
+
     /// Adds up the free pieces of `lane`.
     fn survey(&self, lane: Lane) -> Survey;
 

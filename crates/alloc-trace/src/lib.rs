@@ -20,6 +20,7 @@ mod error;
 mod event;
 mod input;
 mod meter;
+mod record;
 mod replay;
 mod trace;
 
@@ -27,5 +28,6 @@ pub use crate::csv::CsvWriter;
 pub use error::{InvalidEvent, ReadError};
 pub use event::{Demand, Event};
 pub use meter::Meter;
+pub use record::Recorder;
 pub use replay::{Figures, Placement, Replay, ReplayError, Report};
 pub use trace::{Trace, TraceBuilder};

@@ -84,8 +84,13 @@ impl Device {
         if let Some(pool) = self.0.default_pool.get() {
             return Ok(pool);
         }
-        // Threads that race here each build one, which is harmless: a new pool holds no memory.
-        let pool = Settings::from_env()?.builder(self).map_err(Settings::in_variable)?.build()?;
+        // A second pool, made by a racing thread and dropped, would leave a recording behind.
+        static MAKING: Mutex<()> = Mutex::new(());
+        let _making = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(pool) = self.0.default_pool.get() {
+            return Ok(pool);
+        }
+        let pool = Settings::from_env()?.pool(self).map_err(Settings::in_variable)?;
         Ok(self.0.default_pool.get_or_init(|| pool))
     }
 

@@ -20,6 +20,7 @@
 pub mod cuda;
 mod device;
 mod kinds;
+mod recording;
 mod settings;
 #[cfg(feature = "vulkan")]
 pub mod vulkan;

@@ -1,6 +1,7 @@
 //! Pool settings as text, and the environment variable that holds them.
 
 use std::env::{self, VarError};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use millpond_alloc_core::{Bytes, Error, Facts, Result, ToBackend};
@@ -14,7 +15,7 @@ use millpond_alloc_pool::{Policy, Pool, PoolBuilder};
 /// use millpond::{Device, Settings};
 ///
 /// let settings: Settings = "limit=1GiB, pool=direct".parse()?;
-/// let pool = settings.builder(Device::open("cpu")?)?.build()?;
+/// let pool = settings.pool(Device::open("cpu")?)?;
 /// assert_eq!(pool.stats().limit, Some(1 << 30));
 /// # Ok::<(), millpond::Error>(())
 /// ```
@@ -27,6 +28,10 @@ pub struct Settings {
     pub max_cached: Option<Amount>,
     /// The policy. `pool=default` leaves it unset.
     pub pool: Option<Policy>,
+    /// A file to record the pool's trace in. Further pools add their device to its name.
+    pub record: Option<PathBuf>,
+    /// Keeps only this many of the last events, and writes the file when memory runs out.
+    pub record_last: Option<usize>,
 }
 
 /// Some of a device's memory: a size such as `2GiB`, or a share such as `80%`.
@@ -81,6 +86,14 @@ const KEYS: &[(&str, Setter)] = &[
         settings.pool = (name != "default").then(|| name.parse()).transpose()?;
         Ok(())
     }),
+    ("record", |settings, value| {
+        settings.record = Some(value.into());
+        if value.is_empty() { Err(Error::Invalid("it needs a file name".into())) } else { Ok(()) }
+    }),
+    ("record_last", |settings, value| {
+        let bad = |_| Error::Invalid(format!("{value:?} is not a count of events"));
+        value.parse().map(|events| settings.record_last = Some(events)).map_err(bad)
+    }),
 ];
 
 fn in_key(key: &str, why: impl std::fmt::Display) -> Error {
@@ -104,7 +117,18 @@ impl Settings {
         Error::Invalid(format!("{}: {why}", Self::VARIABLE))
     }
 
-    /// Starts a pool on `device` with these settings.
+    /// Makes a pool on `device` with these settings.
+    pub fn pool(&self, device: impl ToBackend) -> Result<Pool> {
+        let pool = self.builder(device)?.build()?;
+        match (&self.record, self.record_last) {
+            (Some(path), last) => crate::recording::wrap(pool, path, last)
+                .map_err(|why| in_key("record", format_args!("{}: {why}", path.display()))),
+            (None, Some(_)) => Err(in_key("record_last", "it needs record=FILE beside it")),
+            (None, None) => Ok(pool),
+        }
+    }
+
+    /// Starts a pool on `device` with these settings, all but the recording.
     pub fn builder(&self, device: impl ToBackend) -> Result<PoolBuilder> {
         let backend = device.to_backend();
         let bytes = |key, amount: Amount| amount.bytes(backend.facts()).map_err(|e| in_key(key, e));

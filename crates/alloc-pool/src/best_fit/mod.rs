@@ -94,6 +94,12 @@ impl Placement for BestFit {
         self.ranges.free_pieces(lane)
     }
 
+    fn pieces(&self) -> Vec<(Piece, Option<Lane>)> {
+        let nodes = &self.ranges.nodes;
+        let backed = nodes.all().into_iter().filter(|&slot| !nodes[slot].is_unbacked());
+        backed.map(|s| (nodes.piece(s), nodes[s].is_free().then_some(nodes[s].state))).collect()
+    }
+
     fn survey(&self, lane: Lane) -> Survey {
         self.ranges.survey(lane)
     }

@@ -47,6 +47,10 @@ impl Captures {
         self.recording.iter().map(|scope| scope.lane)
     }
 
+    pub(super) fn parked(&self) -> impl Iterator<Item = &Parked> {
+        self.held.iter().map(|(parked, _)| parked)
+    }
+
     pub(super) fn held_blocks(&self, placement: &impl Placement) -> u64 {
         self.held.iter().map(|(parked, _)| parked.pieces.len() as u64).sum::<u64>()
             + self.lanes().map(|l| placement.free_pieces(l)).sum::<u64>()

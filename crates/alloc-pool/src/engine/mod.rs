@@ -16,6 +16,7 @@ mod pending;
 mod planning;
 mod release;
 mod serve;
+mod snapshot;
 mod state;
 mod supply;
 mod threads;
@@ -28,7 +29,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crossbeam_utils::CachePadded;
 use millpond_alloc_core::{
     Allocator, Backend, Block, CaptureId, Error, Facts, ForeignBlock, Owner, Request, Result,
-    Reuse, Stats, Stream,
+    Reuse, Snapshot, Stats, Stream,
 };
 
 pub(crate) use handler::Handler;
@@ -296,6 +297,10 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
 
     fn end_step(&self) {
         self.turn_step();
+    }
+
+    fn snapshot(&self) -> Result<Snapshot> {
+        Ok(self.picture())
     }
 
     fn verify(&self) -> Result<()> {

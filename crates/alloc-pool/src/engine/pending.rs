@@ -61,8 +61,12 @@ pub(super) struct Pending {
 }
 
 impl Pending {
+    pub(super) fn all(&self) -> impl Iterator<Item = &Parked> {
+        self.fenced.values().chain(&self.unfenced).chain(&self.due)
+    }
+
     pub(super) fn bytes(&self) -> u64 {
-        self.fenced.values().chain(&self.unfenced).chain(&self.due).map(Parked::bytes).sum()
+        self.all().map(Parked::bytes).sum()
     }
 
     /// For each stream, its earliest fence that frees `bytes`, or else its last; the best first.

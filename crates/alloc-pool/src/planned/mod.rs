@@ -211,6 +211,24 @@ impl Placement for Planned {
         self.fit.free_pieces(lane)
     }
 
+    fn pieces(&self) -> Vec<(Piece, Option<Lane>)> {
+        let (mut pieces, lodgers) = (self.fit.pieces(), self.fit.ranges.lodgers());
+        pieces.retain(|(piece, _)| !self.hosts.contains(piece));
+        for &host in &self.hosts {
+            let between =
+                |offset, end| (Piece { offset, size: end - offset, ..host }, Some(self.lane));
+            let (mut from, end) = (host.offset, host.offset + host.size);
+            for &(lodger, _) in &lodgers {
+                if lodger.region == host.region && (from..end).contains(&lodger.offset) {
+                    pieces.extend([between(from, lodger.offset), (lodger, None)]);
+                    from = lodger.offset + lodger.size;
+                }
+            }
+            pieces.push(between(from, end));
+        }
+        pieces
+    }
+
     fn survey(&self, lane: Lane) -> Survey {
         let mut survey = self.fit.survey(lane);
         if lane == self.lane {

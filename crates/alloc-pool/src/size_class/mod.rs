@@ -4,7 +4,7 @@
 mod class;
 mod recency;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasherDefault, Hasher};
 
 use millpond_alloc_core::Facts;
@@ -34,6 +34,8 @@ struct Class {
 /// A region's slot is its index.
 #[derive(Clone, Copy, Debug, Default)]
 struct Entry {
+    /// Whether a region has this index now.
+    present: bool,
     class: u32,
     /// The lane that it was last freed in.
     lane: Lane,
@@ -150,7 +152,7 @@ impl Placement for SizeClasses {
         self.classes[class as usize].regions += 1;
         let index = area.index as usize;
         self.entries.resize(self.entries.len().max(index + 1), Entry::default());
-        self.entries[index].class = class;
+        self.entries[index] = Entry { present: true, class, lane: want.lane };
         self.recency.admit(area.index);
         self.piece(area.index)
     }
@@ -190,6 +192,7 @@ impl Placement for SizeClasses {
 
     fn forget(&mut self, slot: Slot) -> Option<RegionIndex> {
         let index = self.entries[slot as usize].class;
+        self.entries[slot as usize].present = false;
         self.classes[index as usize].regions -= 1;
         self.drop_if_unused(index);
         Some(slot)
@@ -229,6 +232,14 @@ impl Placement for SizeClasses {
         self.free_in(lane).map(|(_, count)| count).sum()
     }
 
+    fn pieces(&self) -> Vec<(Piece, Option<Lane>)> {
+        let free: HashSet<Slot> = self.recency.oldest_first().collect();
+        let present = (0..).zip(&self.entries).filter(|(_, entry)| entry.present);
+        present
+            .map(|(slot, e)| (self.piece(slot), free.contains(&slot).then_some(e.lane)))
+            .collect()
+    }
+
     fn survey(&self, lane: Lane) -> Survey {
         let bytes = self.free_in(lane).map(|(size, count)| size * count).sum();
         let largest = self.free_in(lane).map(|(size, _)| size).max().unwrap_or(0);
@@ -238,7 +249,7 @@ impl Placement for SizeClasses {
     fn verify(&self) -> Result<u64, String> {
         let mut by_age = HashMap::<(u32, Lane), Vec<Slot>>::new();
         for slot in self.recency.oldest_first() {
-            let Entry { class, lane } = self.entries[slot as usize];
+            let Entry { class, lane, .. } = self.entries[slot as usize];
             by_age.entry((class, lane)).or_default().push(slot);
         }
         let mut idle = 0;

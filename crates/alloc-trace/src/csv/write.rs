@@ -62,6 +62,10 @@ impl<W: Write> CsvWriter<W> {
         Ok(())
     }
 
+    pub(crate) fn flush(&mut self) -> io::Result<()> {
+        self.csv.flush()
+    }
+
     /// Writes out what is buffered, and gives the output back.
     ///
     /// # Errors
