@@ -20,6 +20,7 @@ pages! {
     adaptors "docs/adaptors.md",
     contributing "docs/contributing.md",
     devices "docs/devices.md",
+    planning "docs/planning.md",
     pools "docs/pools.md",
     recording "docs/recording.md",
     storage "docs/storage.md",

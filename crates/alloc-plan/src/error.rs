@@ -15,6 +15,14 @@ pub enum PlanError {
     /// Two buffers share bytes while both are live.
     #[error("buffers {0} and {1} overlap while both are live")]
     Overlap(usize, usize),
+    /// A plan file could not be written, read or believed.
+    #[error("{}: {cause}", path.display())]
+    File {
+        /// Which file.
+        path: std::path::PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
     /// The whole makes no sense.
     #[error("{0}")]
     Invalid(String),

@@ -15,6 +15,7 @@
 #![forbid(unsafe_code)]
 
 mod error;
+mod file;
 mod packing;
 mod plan;
 mod run;

@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use crate::{Buffer, Packing, Place, PlanError, Solver};
 
+/// Bounds the memory that loading a plan can take.
+pub(crate) const MAX_ENTRIES: usize = 1 << 26;
+
 /// One request of a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -102,8 +105,12 @@ impl Plan {
         check_alignment(*alignment)?;
         let repeating = starts.last().copied().unwrap_or(0);
         let ordered = starts.first() == Some(&0) && starts.is_sorted_by(|a, b| a < b);
-        if !ordered || repeating > entries.len() || entries.len() >= 1 << 31 {
+        if !ordered || repeating > entries.len() {
             return invalid("the steps do not divide the requests in order");
+        }
+        let requested: u128 = entries.iter().map(|entry| u128::from(entry.size)).sum();
+        if entries.len() > MAX_ENTRIES || requested > 1 << 60 {
+            return invalid("the requests are too large or too many");
         }
         let total = regions.iter().try_fold(0u64, |sum, &size| sum.checked_add(size));
         if total.is_none_or(|total| total > 1 << 60)

@@ -56,7 +56,7 @@ impl Trace {
     }
 }
 
-fn unpack<'a>(mut input: impl Read + 'a, limit: u64) -> io::Result<Unpacked<'a>> {
+pub(crate) fn unpack<'a>(mut input: impl Read + 'a, limit: u64) -> io::Result<Unpacked<'a>> {
     let mut magic = Vec::new();
     input.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(&mut magic)?;
     let gzipped = magic == GZIP_MAGIC;

@@ -3,6 +3,7 @@
 mod devices;
 mod input;
 mod output;
+mod plan;
 mod progress;
 mod replay;
 mod table;
@@ -17,6 +18,8 @@ use clap::Parser;
 enum Command {
     /// Run a trace through one pool or all, and show memory and time
     Replay(replay::Args),
+    /// Work out offsets ahead of time, for a trace or a packing problem
+    Plan(plan::Args),
     /// List the devices that can be opened here
     Devices(devices::Args),
 }
@@ -34,6 +37,7 @@ enum Status {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Replay(args) => replay::run(&args),
+        Command::Plan(args) => plan::run(&args),
         Command::Devices(args) => devices::run(&args),
     };
     let status = outcome.unwrap_or_else(|error| {

@@ -16,6 +16,7 @@
 //! [`trace`] reads, writes and replays allocation traces. To bring a device of your own,
 //! implement [`Backend`].
 
+mod ahead;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
@@ -27,6 +28,7 @@ pub mod vulkan;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
 
+pub use ahead::plan_trace;
 pub use device::Device;
 pub use millpond_alloc_core::*;
 #[doc(inline)]

@@ -67,7 +67,8 @@ impl<'a> Solver<'a> {
         self
     }
 
-    /// Stops improving after this long. The result then depends on the machine's speed.
+    /// Stops improving within this time, though the greedy answer is always finished. The result
+    /// then depends on the machine's speed.
     pub fn time_limit(mut self, limit: Duration) -> Self {
         self.time_limit = Some(limit);
         self
@@ -104,9 +105,15 @@ impl<'a> Solver<'a> {
         let work = self.work.unwrap_or(if self.time_limit.is_some() { u64::MAX } else { 500_000 });
         let mut search = Search::new(&items, &loads, stride, self.seed);
         for tries in 1.. {
+            let try_began = Instant::now();
             let size = search.try_again();
             let by_work = (tries * items.len() as u64) as f64 / work as f64;
-            let by_time = self.time_limit.map(|limit| began.elapsed().div_duration_f64(limit));
+            // Counting the next try too means that none is begun which would end past the limit.
+            let after_next = began.elapsed() + try_began.elapsed();
+            let by_time = self.time_limit.map(|limit| match after_next < limit {
+                true => after_next.div_duration_f64(limit),
+                false => 1.0,
+            });
             let spent = by_work.max(by_time.unwrap_or(0.0)).min(1.0);
             if let Some(report) = &mut self.on_progress {
                 report(Progress { spent, size, lower_bound });

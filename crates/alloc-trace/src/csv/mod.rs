@@ -1,10 +1,12 @@
 //! Our own trace format: CSV with the header `op,id,size,stream`.
 
 mod cell;
+mod problem;
 mod read;
 mod table;
 mod write;
 
+pub use problem::{Lifetime, PackingProblem};
 pub(crate) use read::read;
 pub use write::CsvWriter;
 

@@ -84,6 +84,10 @@ impl<'a> Table<'a> {
         }))
     }
 
+    pub(super) fn names(&self) -> &[String] {
+        &self.names
+    }
+
     /// Where the header has a column.
     pub(super) fn column(&self, name: &str) -> Result<Option<usize>, Fault> {
         let mut found = (0..self.names.len()).filter(|&column| self.names[column] == name);

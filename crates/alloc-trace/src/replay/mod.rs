@@ -6,12 +6,12 @@ mod report;
 mod watch;
 
 use std::any::Any;
-use std::fmt;
 use std::time::{Duration, Instant};
+use std::{fmt, slice};
 
 use millpond_alloc_core::{Allocator, Error};
 
-use crate::trace::Op;
+use crate::trace::{Op, Row};
 use crate::{Meter, Trace};
 use check::Checker;
 use player::Player;
@@ -34,6 +34,8 @@ pub struct Replay<'a> {
     trace: &'a Trace,
     check: bool,
     limit: Option<u64>,
+    once: bool,
+    on_reserved: Option<Box<dyn FnMut(u64, u64) + 'a>>,
     on_placement: Option<Box<dyn FnMut(Placement) + 'a>>,
     on_progress: Option<Box<dyn FnMut(u64, u64) + 'a>>,
 }
@@ -41,7 +43,15 @@ pub struct Replay<'a> {
 impl<'a> Replay<'a> {
     /// A replay with no check, which follows the trace's own limits.
     pub fn new(trace: &'a Trace) -> Self {
-        Self { trace, check: false, limit: None, on_placement: None, on_progress: None }
+        Self {
+            trace,
+            check: false,
+            limit: None,
+            once: false,
+            on_reserved: None,
+            on_placement: None,
+            on_progress: None,
+        }
     }
 
     /// Tags both ends of each block, and reads the tags back before the free. On a null device,
@@ -54,6 +64,19 @@ impl<'a> Replay<'a> {
     /// Sets the allocator's limit, in place of the limits in the trace.
     pub fn limit(mut self, bytes: u64) -> Self {
         self.limit = Some(bytes);
+        self
+    }
+
+    /// Makes one pass even on a null device: for when bytes matter and time does not.
+    pub fn once(mut self) -> Self {
+        self.once = true;
+        self
+    }
+
+    /// Calls `report` after each entry of the first pass, with the number of events so far and the
+    /// most bytes that the entry took the pool to. It slows that pass.
+    pub fn on_reserved(mut self, report: impl FnMut(u64, u64) + 'a) -> Self {
+        self.on_reserved = Some(Box::new(report));
         self
     }
 
@@ -81,8 +104,9 @@ impl<'a> Replay<'a> {
                 Error::Invalid("to replay a trace, build the allocator on a `Meter`".into())
             })?;
         let mut player = Player::new(self.trace, allocator, meter.null_device(), self.limit)?;
-        let passes = if meter.null_device().is_some() { NULL_PASSES } else { 1 };
+        let passes = if meter.null_device().is_some() && !self.once { NULL_PASSES } else { 1 };
         let mut course = Course::new(self.trace, meter, passes, self.on_progress.take());
+        course.gauge = self.on_reserved.take().map(|report| Gauge::new(meter, report));
 
         let mut report = if self.check || self.on_placement.is_some() {
             let checker = self.check.then(|| Checker::new(allocator, meter.null_device()));
@@ -95,6 +119,7 @@ impl<'a> Replay<'a> {
         } else {
             course.pass(&mut player, &mut Unwatched)?
         };
+        course.gauge = None;
         for _ in 1..passes {
             match course.pass(&mut player, &mut Unwatched) {
                 Ok(again) => {
@@ -120,6 +145,35 @@ impl fmt::Debug for Replay<'_> {
     }
 }
 
+/// Plays one row at a time, and reads the meter after each.
+struct Gauge<'a, 'm> {
+    meter: &'m Meter,
+    report: Box<dyn FnMut(u64, u64) + 'a>,
+    events: u64,
+}
+
+impl<'a, 'm> Gauge<'a, 'm> {
+    fn new(meter: &'m Meter, report: Box<dyn FnMut(u64, u64) + 'a>) -> Self {
+        // Forgets what earlier replays took.
+        meter.crest();
+        Self { meter, report, events: 0 }
+    }
+
+    fn play(
+        &mut self,
+        player: &mut Player<'_>,
+        rows: &[Row],
+        watch: &mut impl Watch,
+    ) -> Result<(), (usize, Error)> {
+        for (index, row) in rows.iter().enumerate() {
+            player.play(slice::from_ref(row), watch).map_err(|(_, cause)| (index, cause))?;
+            self.events += u64::from(row.op.is_event());
+            (self.report)(self.events, self.meter.crest());
+        }
+        Ok(())
+    }
+}
+
 /// Takes a player through the trace, with the clock and the meter.
 struct Course<'a, 'm> {
     trace: &'a Trace,
@@ -127,6 +181,7 @@ struct Course<'a, 'm> {
     /// The first row of the last quarter of the steps.
     steady_from: usize,
     on_progress: Option<Box<dyn FnMut(u64, u64) + 'a>>,
+    gauge: Option<Gauge<'a, 'm>>,
     done: u64,
     total: u64,
 }
@@ -142,7 +197,7 @@ impl<'a, 'm> Course<'a, 'm> {
         let step_ends = (1..).zip(&trace.rows).filter(|(_, row)| row.op == Op::Step);
         let steady_from = step_ends.take(early_steps as usize).last().map_or(0, |(end, _)| end);
         let total = (passes * trace.rows.len()) as u64;
-        Self { trace, meter, steady_from, on_progress, done: 0, total }
+        Self { trace, meter, steady_from, on_progress, gauge: None, done: 0, total }
     }
 
     fn pass(
@@ -151,11 +206,18 @@ impl<'a, 'm> Course<'a, 'm> {
         watch: &mut impl Watch,
     ) -> Result<Report, ReplayError> {
         player.start()?;
+        let before = player.stats();
         self.meter.lap();
         let early = self.stretch(player, watch, 0, self.steady_from)?;
         let steady = self.stretch(player, watch, self.steady_from, self.trace.rows.len())?;
         player.free_leftovers(watch)?;
-        Ok(Report { whole: early.then(steady), steady })
+        let after = player.stats();
+        Ok(Report {
+            whole: early.then(steady),
+            steady,
+            planned: after.planned.saturating_sub(before.planned),
+            allocations: after.allocations.saturating_sub(before.allocations),
+        })
     }
 
     fn stretch(
@@ -169,7 +231,10 @@ impl<'a, 'm> Course<'a, 'm> {
         for start in (from..to).step_by(STRIDE) {
             let rows = &self.trace.rows[start..to.min(start + STRIDE)];
             let began = Instant::now();
-            let played = player.play(rows, watch);
+            let played = match &mut self.gauge {
+                Some(gauge) => gauge.play(player, rows, watch),
+                None => player.play(rows, watch),
+            };
             time += began.elapsed();
             played.map_err(|(index, cause)| ReplayError::at(self.trace, start + index, cause))?;
             self.done += rows.len() as u64;

@@ -51,6 +51,10 @@ impl<'a> Player<'a> {
         Ok(player)
     }
 
+    pub(super) fn stats(&self) -> millpond_alloc_core::Stats {
+        self.allocator.stats()
+    }
+
     /// Sets the limit that a pass begins with.
     pub(super) fn start(&mut self) -> Result<()> {
         if self.fixed_limit.is_some() || self.limit_changed {

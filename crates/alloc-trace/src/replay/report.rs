@@ -15,6 +15,10 @@ pub struct Report {
     pub whole: Figures,
     /// The last quarter of the steps, rounded up; the whole trace if it has no steps.
     pub steady: Figures,
+    /// Allocations that were served from a plan, out of `allocations`.
+    pub planned: u64,
+    /// Allocations that the allocator counted.
+    pub allocations: u64,
 }
 
 /// Memory and time over a stretch of a trace.

@@ -5,8 +5,9 @@ mod results;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
+use millpond::plan::Plan;
 use millpond::trace::{Meter, Replay, Trace};
 use millpond::{Bytes, Device, Error, MemoryKind, NullDevice, Policy, Pool};
 
@@ -18,6 +19,7 @@ use results::Outcome;
 const DEFAULT_POOL: &str = "default";
 
 #[derive(Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("one_pool").multiple(true))]
 pub(crate) struct Args {
     /// A trace, PyTorch snapshot or profile, or RMM log; `-` for standard input [default: a built-in trace]
     trace: Option<PathBuf>,
@@ -26,7 +28,7 @@ pub(crate) struct Args {
     input: input::Args,
 
     /// The pool to use [default: compare them all]
-    #[arg(long, value_parser = pool_names(), ignore_case = true)]
+    #[arg(long, value_parser = pool_names(), ignore_case = true, group = "one_pool")]
     pool: Option<String>,
 
     /// null or null-fixed, which hold no memory, or a real one: see `millpond devices`
@@ -37,6 +39,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SIZE")]
     limit: Option<Bytes>,
 
+    /// Start the planned pool from a file made by `millpond plan`; implies `--pool planned`
+    #[arg(long, value_name = "PLAN", group = "one_pool")]
+    plan: Option<PathBuf>,
+
     /// Tag both ends of each block and read them back; on a null device, look for overlaps
     #[arg(long)]
     check: bool,
@@ -46,7 +52,7 @@ pub(crate) struct Args {
     json: bool,
 
     /// Write id,region,offset for every allocation
-    #[arg(long, value_name = "FILE", requires = "pool")]
+    #[arg(long, value_name = "FILE", requires = "one_pool")]
     placements: Option<PathBuf>,
 }
 
@@ -57,15 +63,18 @@ fn pool_names() -> PossibleValuesParser {
 pub(crate) fn run(args: &Args) -> Result<Status> {
     let device = open_device(&args.device)?;
     let policies = match args.pool.as_deref().map(str::to_ascii_lowercase).as_deref() {
+        None if args.plan.is_some() => vec![Policy::Planned],
         None => Policy::all(),
         Some(DEFAULT_POOL) => vec![Policy::default_for(device.facts())],
         Some(name) => vec![name.parse()?],
     };
+    ensure!(args.plan.is_none() || policies == [Policy::Planned], "--plan needs --pool planned");
+    let plan = args.plan.as_ref().map(Plan::load).transpose()?;
     let (name, trace) = args.input.read_trace(args.trace.as_deref())?;
 
     let mut outcomes = Vec::new();
     for policy in policies {
-        let outcome = replay(args, &trace, &device, policy)?;
+        let outcome = replay(args, &trace, &device, policy, plan.clone())?;
         if args.json {
             output::print(results::json(&trace, &outcome)?)?;
         }
@@ -92,8 +101,18 @@ fn open_device(name: &str) -> Result<Device> {
     Ok(Device::new(if device.paging().is_some() { busy } else { busy.fixed() }.build()?))
 }
 
-fn replay(args: &Args, trace: &Trace, device: &Device, policy: Policy) -> Result<Outcome> {
-    let pool = Pool::builder(Meter::new(device)).policy(policy).build()?;
+fn replay(
+    args: &Args,
+    trace: &Trace,
+    device: &Device,
+    policy: Policy,
+    plan: Option<Plan>,
+) -> Result<Outcome> {
+    let mut builder = Pool::builder(Meter::new(device)).policy(policy);
+    if let Some(plan) = plan {
+        builder = builder.plan(plan);
+    }
+    let pool = builder.build()?;
     let create = |path| Placements::create(path, args.trace.as_deref());
     let mut placements = args.placements.as_deref().map(create).transpose()?;
     let progress = Progress::new(format!("replaying {policy}"));

@@ -33,6 +33,7 @@ enum Ending {
         steady_reserved: u64,
         steady_device_calls: u64,
         steady_ns_per_event: f64,
+        planned_share: f64,
     },
     Failed {
         out_of_memory: bool,
@@ -44,13 +45,14 @@ enum Ending {
 pub(super) fn json(trace: &Trace, outcome: &Outcome) -> serde_json::Result<String> {
     let rounded_ns = |figures: &Figures| (figures.ns_per_event() * 100.0).round() / 100.0;
     let ending = match &outcome.result {
-        Ok(Report { whole, steady, .. }) => Ending::Finished {
+        Ok(report @ Report { whole, steady, .. }) => Ending::Finished {
             peak_reserved: whole.peak_reserved,
             device_calls: whole.device_calls,
             ns_per_event: rounded_ns(whole),
             steady_reserved: steady.peak_reserved,
             steady_device_calls: steady.device_calls,
             steady_ns_per_event: rounded_ns(steady),
+            planned_share: planned_share(report),
         },
         Err(error) => Ending::Failed {
             out_of_memory: error.does_not_fit(),
@@ -74,8 +76,16 @@ pub(super) fn summary(
     device: &Device,
     outcomes: &[Outcome],
 ) -> String {
-    let header =
-        ["pool", "peak reserved", "waste", "device calls", "ns/event", "steady calls", "steady ns"];
+    let header = [
+        "pool",
+        "peak reserved",
+        "waste",
+        "device calls",
+        "ns/event",
+        "steady calls",
+        "steady ns",
+        "planned",
+    ];
     let mut table = Table::new(&header, 1);
     outcomes.iter().for_each(|outcome| table.push(row(trace, outcome)));
 
@@ -95,8 +105,8 @@ pub(super) fn summary(
 }
 
 fn row(trace: &Trace, Outcome { policy, result }: &Outcome) -> Vec<String> {
-    let (whole, steady) = match result {
-        Ok(report) => (report.whole, report.steady),
+    let (whole, steady, share) = match result {
+        Ok(report) => (report.whole, report.steady, planned_share(report)),
         Err(error) if error.does_not_fit() => {
             return vec![policy.to_string(), "does not fit".into()];
         }
@@ -114,5 +124,10 @@ fn row(trace: &Trace, Outcome { policy, result }: &Outcome) -> Vec<String> {
         format!("{:.1}", whole.ns_per_event()),
         count(steady.device_calls),
         format!("{:.1}", steady.ns_per_event()),
+        if *policy == Policy::Planned { format!("{:.1}%", share * 100.0) } else { "-".to_owned() },
     ]
+}
+
+fn planned_share(report: &Report) -> f64 {
+    report.planned as f64 / report.allocations.max(1) as f64
 }

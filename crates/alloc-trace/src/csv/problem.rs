@@ -1,0 +1,180 @@
+//! A packing problem as CSV, in MiniMalloc's columns, and the same table written back with offsets.
+
+use std::io::{self, Read, Write};
+use std::ops::Range;
+
+use csv::StringRecord;
+
+use super::cell;
+use super::table::{Cells, Table};
+use crate::error::Fault;
+use crate::input::unpack;
+use crate::{ReadError, Trace};
+
+const MAX_BUFFERS: usize = 10_000_000;
+/// Pairs of columns that mark the header of a problem, even of one that lacks a third.
+const MARKS: [[&str; 2]; 5] = [
+    ["lower", "size"],
+    ["start", "size"],
+    ["begin", "size"],
+    ["upper", "size"],
+    ["lower", "upper"],
+];
+
+/// One row of a [`PackingProblem`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lifetime {
+    /// When the buffer is live. The end is not included.
+    pub live: Range<u64>,
+    /// Its size in bytes.
+    pub size: u64,
+    /// What its offset must be a multiple of.
+    pub align: u64,
+}
+
+/// Buffers with known lifetimes, from CSV with the header `id,lower,upper,size`.
+#[derive(Clone, Debug)]
+pub struct PackingProblem {
+    lifetimes: Vec<Lifetime>,
+    /// The header, then a row for each lifetime, all without any `offset` column.
+    rows: Vec<StringRecord>,
+}
+
+impl PackingProblem {
+    /// Whether a file that starts with `head` is a packing problem, rather than a trace.
+    pub fn recognises(head: &[u8]) -> bool {
+        marks_in(head).is_some()
+    }
+
+    /// Reads a problem, plain or gzipped, as tolerantly as a trace. Errors call it `name`.
+    ///
+    /// # Errors
+    ///
+    /// If the input cannot be read, is malformed or passes a limit.
+    pub fn read(mut input: impl Read, name: &str) -> Result<Self, ReadError> {
+        let mut read = || {
+            let mut head = Vec::new();
+            input.by_ref().take(1 << 20).read_to_end(&mut head).map_err(Fault::anywhere)?;
+            let marks = marks_in(&head).unwrap_or(MARKS[0]);
+            let text = unpack(head.as_slice().chain(&mut input), Trace::MAX_FILE_BYTES);
+            Self::from_table(Table::open(text.map_err(Fault::anywhere)?, &marks)?)
+        };
+        read().map_err(|fault| fault.in_file(name))
+    }
+
+    /// Its buffers, in the order of the file.
+    pub fn lifetimes(&self) -> &[Lifetime] {
+        &self.lifetimes
+    }
+
+    /// Writes the table back as plain CSV, with an `offset` column in place of any that it had.
+    ///
+    /// # Errors
+    ///
+    /// If there is not one offset for each buffer, or `output` fails.
+    pub fn write(&self, offsets: &[u64], output: impl Write) -> io::Result<()> {
+        if offsets.len() != self.lifetimes.len() {
+            return Err(io::Error::other("there must be one offset for each buffer"));
+        }
+        let mut writer = csv::Writer::from_writer(output);
+        let column = ["offset".to_owned()].into_iter().chain(offsets.iter().map(u64::to_string));
+        for (row, last) in self.rows.iter().zip(column) {
+            writer.write_record(row.iter().chain([last.as_str()]))?;
+        }
+        writer.flush()
+    }
+
+    fn from_table(mut table: Table<'_>) -> Result<Self, Fault> {
+        let columns = Columns::find(&table)?;
+        let names = table.names().to_vec();
+        let is_kept = |&column: &usize| !["offset", ""].contains(&names[column].as_str());
+        let kept: Vec<usize> = (0..names.len()).filter(is_kept).collect();
+        let header = kept.iter().map(|&column| &names[column]).collect();
+        let mut problem = Self { lifetimes: Vec::new(), rows: vec![header] };
+        while let Some(row) = table.next_row()? {
+            if problem.lifetimes.len() == MAX_BUFFERS {
+                return Err(Fault::at(row.line, format!("more than {MAX_BUFFERS} buffers")));
+            }
+            let lifetime = columns.lifetime(&row, &names);
+            problem.lifetimes.push(lifetime.map_err(|cause| Fault::at(row.line, cause))?);
+            let cells = kept.iter().map(|&column| columns.plain(&row, column));
+            problem.rows.push(cells.collect());
+        }
+        Ok(problem)
+    }
+}
+
+fn marks_in(head: &[u8]) -> Option<[&'static str; 2]> {
+    MARKS.into_iter().find(|marks| {
+        let text = unpack(head, Trace::MAX_FILE_BYTES).ok();
+        let table = text.and_then(|text| Table::open(text, marks).ok());
+        table.is_some_and(|table| matches!(table.column("op"), Ok(None)))
+    })
+}
+
+/// Where this file keeps each column.
+struct Columns {
+    lower: usize,
+    upper: usize,
+    /// A column named `end` holds the last moment of a life, and `upper` the one after.
+    inclusive: bool,
+    size: usize,
+    align: Option<usize>,
+}
+
+impl Columns {
+    fn find(table: &Table<'_>) -> Result<Self, Fault> {
+        let optional = |names: &[&str]| {
+            let mut found = None;
+            for name in names {
+                found = found.or(table.column(name)?);
+            }
+            Ok::<_, Fault>(found)
+        };
+        let required = |names: &[&str]| {
+            optional(names)?.ok_or_else(|| {
+                let name = names[0];
+                Fault::anywhere(format!(
+                    "the header has no `{name}` column; a packing problem needs lower, upper, size"
+                ))
+            })
+        };
+        Ok(Self {
+            lower: required(&["lower", "start", "begin"])?,
+            upper: required(&["upper", "end"])?,
+            inclusive: table.column("upper")?.is_none(),
+            size: required(&["size"])?,
+            align: optional(&["alignment", "align"])?,
+        })
+    }
+
+    fn lifetime(&self, row: &Cells<'_>, names: &[String]) -> Result<Lifetime, String> {
+        if [self.lower, self.upper, self.size].into_iter().any(|at| row.is_cut_in(Some(at))) {
+            return Err("the file is cut off in the middle of this row".to_owned());
+        }
+        let required = |column: usize| {
+            let name = &names[column];
+            cell::number(name, row.get(Some(column)))?
+                .ok_or_else(|| format!("`{name}` is missing from this row"))
+        };
+        let (lower, written) = (required(self.lower)?, required(self.upper)?);
+        if written < lower {
+            return Err(format!("the buffer ends at {written}, before it starts at {lower}"));
+        }
+        let upper = written.checked_add(self.inclusive.into()).ok_or("`end` is too large")?;
+        let align = cell::number("alignment", row.get(self.align))?.unwrap_or(1).max(1);
+        Ok(Lifetime { live: lower..upper, size: required(self.size)?, align })
+    }
+
+    /// A cell to write back, with our own numbers in the spelling that every tool reads.
+    fn plain(&self, row: &Cells<'_>, column: usize) -> String {
+        let content = row.get(Some(column));
+        let ours =
+            [self.lower, self.upper, self.size].contains(&column) || self.align == Some(column);
+        match ours.then(|| cell::number("", content)) {
+            Some(Ok(Some(number))) => number.to_string(),
+            _ => cell::text(cell::bare(content)).into_owned(),
+        }
+    }
+}
