@@ -94,6 +94,7 @@ fn mistakes_are_named_and_lose_nothing() {
         ("id,lower,upper,size\na,5,2,1\n", "-o out", "line 2: the buffer ends at 2"),
         ("id,lower,upper,size\na,1,2,\n", "-o out", "line 2: `size` is missing"),
         ("id,lower,size\na,1,2\n", "-o out", "no `upper` column"),
+        ("id,lower,upper,size\na,1,2,3\nTotal,1,2,3\n", "-o out", "line 3: this looks like"),
         (PROBLEM, "-o in", "overwrite the input"),
         (PROBLEM, "-o no/out", "folder does not exist"),
         (PROBLEM, "-o out --time-limit -1", "number of seconds"),

@@ -115,6 +115,7 @@ fn marks_in(head: &[u8]) -> Option<[&'static str; 2]> {
 
 /// Where this file keeps each column.
 struct Columns {
+    id: Option<usize>,
     lower: usize,
     upper: usize,
     /// A column named `end` holds the last moment of a life, and `upper` the one after.
@@ -141,6 +142,7 @@ impl Columns {
             })
         };
         Ok(Self {
+            id: optional(&["id"])?,
             lower: required(&["lower", "start", "begin"])?,
             upper: required(&["upper", "end"])?,
             inclusive: table.column("upper")?.is_none(),
@@ -152,6 +154,10 @@ impl Columns {
     fn lifetime(&self, row: &Cells<'_>, names: &[String]) -> Result<Lifetime, String> {
         if [self.lower, self.upper, self.size].into_iter().any(|at| row.is_cut_in(Some(at))) {
             return Err("the file is cut off in the middle of this row".to_owned());
+        }
+        // A spreadsheet's row of sums would pass for one more buffer.
+        if cell::bare(row.get(self.id)).eq_ignore_ascii_case(b"total") {
+            return Err("this looks like a row of totals; remove it, or change its id".to_owned());
         }
         let required = |column: usize| {
             let name = &names[column];
