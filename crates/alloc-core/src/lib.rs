@@ -20,6 +20,7 @@
 //! ```
 
 mod adaptors;
+mod address_table;
 mod allocator;
 mod backend;
 mod block;
@@ -46,6 +47,7 @@ mod stream;
 mod uses;
 
 pub use adaptors::{Debugging, Leak, LeakReport, Tracking, TrackingBuilder, Violation};
+pub use address_table::AddressTable;
 pub use allocator::{Allocator, ToAllocator};
 pub use backend::{Backend, Paging, ToBackend};
 pub use block::{Block, Owner};
