@@ -1,21 +1,26 @@
-//! Opens a trace: tells gzip by content, bounds what is unpacked, and hands on to the format's reader.
+//! Opens a trace: tells gzip and the format by content, and bounds what is unpacked.
 
 use std::fs::File;
-use std::io::{self, Cursor, ErrorKind, Read};
+use std::io::{self, BufReader, Cursor, ErrorKind, Read};
 use std::path::Path;
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
 use crate::error::Fault;
+use crate::pytorch::{profile, snapshot};
 use crate::{ReadError, Trace};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+/// How much of a file is looked at to tell its format.
+const HEAD_BYTES: u64 = 256;
 
 impl Trace {
     /// The most bytes that a trace file may hold, once unpacked.
     pub const MAX_FILE_BYTES: u64 = 16 << 30;
 
-    /// Reads the trace in a file, plain or gzipped.
+    /// Reads the trace in a file: our CSV, a PyTorch memory snapshot or profile, or an RMM log,
+    /// plain or gzipped. Of several devices the busiest is taken; see [`Trace::warnings`].
     ///
     /// # Errors
     ///
@@ -46,14 +51,42 @@ impl Trace {
         name: &str,
         device: Option<&str>,
     ) -> Result<Self, ReadError> {
-        if device.is_some() {
-            return Err(Fault::anywhere("a CSV trace names no devices").in_file(name));
-        }
-        unpack(input, Self::MAX_FILE_BYTES)
-            .map_err(Fault::anywhere)
-            .and_then(crate::csv::read)
-            .map_err(|fault| fault.in_file(name))
+        read_any(input, device).map_err(|fault| fault.in_file(name))
     }
+}
+
+fn read_any(input: impl Read, device: Option<&str>) -> Result<Trace, Fault> {
+    let mut input = unpack(input, Trace::MAX_FILE_BYTES).map_err(Fault::anywhere)?;
+    let mut head = Vec::new();
+    input.by_ref().take(HEAD_BYTES).read_to_end(&mut head).map_err(Fault::anywhere)?;
+    let whole = head.as_slice().chain(input);
+    match head[..] {
+        [0x80, 2..=5, ..] => snapshot::read(BufReader::new(whole), device),
+        [b'P', b'K', 3, 4, ..] => Err(Fault::anywhere(
+            "this is a zip archive, such as a workbook or the work of torch.save, and not a trace",
+        )),
+        _ if is_json(&head) => {
+            let mut decoder = DecodeReaderBytesBuilder::new();
+            profile::read(decoder.utf8_passthru(true).strip_bom(true).build(whole), device)
+        }
+        _ => {
+            let mut trace = crate::csv::read(whole)?;
+            if device.is_some() {
+                trace.warnings.push("the file names no devices, so all of it is read".to_owned());
+            }
+            Ok(trace)
+        }
+    }
+}
+
+/// Looks at two marks, since the title above a CSV header may start with a bracket too.
+fn is_json(head: &[u8]) -> bool {
+    let text = encoding_rs::UTF_8.decode(head).0;
+    let mut marks = text.chars().filter(|c| !c.is_ascii_whitespace());
+    matches!(
+        (marks.next(), marks.next()),
+        (Some('{'), None | Some('"' | '}')) | (Some('['), None | Some('{' | '[' | ']'))
+    )
 }
 
 pub(crate) fn unpack<'a>(mut input: impl Read + 'a, limit: u64) -> io::Result<Unpacked<'a>> {

@@ -18,8 +18,10 @@
 mod csv;
 mod error;
 mod event;
+mod history;
 mod input;
 mod meter;
+mod pytorch;
 mod record;
 mod replay;
 mod trace;

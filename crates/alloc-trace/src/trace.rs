@@ -252,6 +252,11 @@ impl TraceBuilder {
         self.trace
     }
 
+    /// The streams named so far.
+    pub(crate) fn streams(&self) -> &[u64] {
+        &self.trace.streams
+    }
+
     /// Appends an event, and remembers its line for a replay's errors.
     pub(crate) fn push_line(&mut self, line: u64, event: Event<'_>) -> Result<(), InvalidEvent> {
         let row = self.trace.rows.len();

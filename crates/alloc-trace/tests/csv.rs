@@ -109,7 +109,7 @@ fn a_bad_file_is_refused_with_its_cause() {
         (b"alloc,1,8,0\n", "no header"),
         (b"op,id,bytes\n", "no `size` column"),
         (b"op,id,size,Size\n", "`size` twice"),
-        (b"op,id,size,stream\nalloc,1,10", "cut off"),
+        (b"PK\x03\x04", "zip archive"),
         (b"op,id,size,align\nalloc,1,8,48\n", "power of two"),
         (b"op,id,size,long_lived\nalloc,1,8,maybe\n", "neither true nor false"),
         (&packed[..packed.len() - 12], "cut off"),
@@ -141,7 +141,16 @@ fn a_stream_beyond_the_limit_is_refused() {
 
 #[test]
 fn random_traces_survive_saving_and_opening() {
-    let labels = [None, Some("kv"), Some("a,\"b\";\nc"), Some("#größe")];
+    let labels = [
+        None,
+        Some("kv"),
+        Some("a,\"b\";\nc"),
+        Some("#größe"),
+        Some("=1+1"),
+        Some("'=x"),
+        Some("'a"),
+        Some("\t@b"),
+    ];
     for seed in 0..20 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (mut events, mut live) = (Vec::new(), Vec::new());

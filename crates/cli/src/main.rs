@@ -1,11 +1,13 @@
 //! The `millpond` program: picks the command, and turns its outcome into an exit status.
 
+mod convert;
 mod devices;
 mod input;
 mod output;
 mod plan;
 mod progress;
 mod replay;
+mod report;
 mod table;
 
 use std::process::ExitCode;
@@ -18,8 +20,12 @@ use clap::Parser;
 enum Command {
     /// Run a trace through one pool or all, and show memory and time
     Replay(replay::Args),
+    /// Say what filled the memory and what would make it fit, and draw it in one HTML file
+    Report(report::Args),
     /// Work out offsets ahead of time, for a trace or a packing problem
     Plan(plan::Args),
+    /// Rewrite a trace as CSV, or as a snapshot for PyTorch's viewer
+    Convert(convert::Args),
     /// List the devices that can be opened here
     Devices(devices::Args),
 }
@@ -37,7 +43,9 @@ enum Status {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Replay(args) => replay::run(&args),
+        Command::Report(args) => report::run(&args),
         Command::Plan(args) => plan::run(&args),
+        Command::Convert(args) => convert::run(&args),
         Command::Devices(args) => devices::run(&args),
     };
     let status = outcome.unwrap_or_else(|error| {

@@ -1,14 +1,28 @@
-//! Our own trace format: CSV with the header `op,id,size,stream`.
+//! Our own trace format: CSV with the header `op,id,size,stream`; and RMM's logs.
 
 mod cell;
+mod cut;
+mod formula;
 mod problem;
 mod read;
+mod rmm;
 mod table;
 mod write;
 
 pub use problem::{Lifetime, PackingProblem};
-pub(crate) use read::read;
+use table::Table;
 pub use write::CsvWriter;
+
+use crate::Trace;
+use crate::error::Fault;
 
 /// Every column, in the order that we write them.
 const COLUMNS: [&str; 7] = ["op", "id", "size", "stream", "label", "align", "long_lived"];
+
+/// Reads a trace of ours or an RMM log, whichever the header says.
+pub(crate) fn read(input: impl std::io::Read) -> Result<Trace, Fault> {
+    match Table::open(input, &[&COLUMNS[..3], &rmm::REQUIRED])? {
+        (0, table) => read::read(table),
+        (_, table) => rmm::read(table),
+    }
+}

@@ -58,7 +58,7 @@ impl PackingProblem {
             input.by_ref().take(1 << 20).read_to_end(&mut head).map_err(Fault::anywhere)?;
             let marks = marks_in(&head).unwrap_or(MARKS[0]);
             let text = unpack(head.as_slice().chain(&mut input), Trace::MAX_FILE_BYTES);
-            Self::from_table(Table::open(text.map_err(Fault::anywhere)?, &marks)?)
+            Self::from_table(Table::open(text.map_err(Fault::anywhere)?, &[&marks])?.1)
         };
         read().map_err(|fault| fault.in_file(name))
     }
@@ -108,8 +108,8 @@ impl PackingProblem {
 fn marks_in(head: &[u8]) -> Option<[&'static str; 2]> {
     MARKS.into_iter().find(|marks| {
         let text = unpack(head, Trace::MAX_FILE_BYTES).ok();
-        let table = text.and_then(|text| Table::open(text, marks).ok());
-        table.is_some_and(|table| matches!(table.column("op"), Ok(None)))
+        let table = text.and_then(|text| Table::open(text, &[marks]).ok());
+        table.is_some_and(|(_, table)| matches!(table.column("op"), Ok(None)))
     })
 }
 
@@ -152,7 +152,9 @@ impl Columns {
     }
 
     fn lifetime(&self, row: &Cells<'_>, names: &[String]) -> Result<Lifetime, String> {
-        if [self.lower, self.upper, self.size].into_iter().any(|at| row.is_cut_in(Some(at))) {
+        if row.is_short()
+            && [self.lower, self.upper, self.size].iter().any(|&at| row.stops_in(Some(at)))
+        {
             return Err("the file is cut off in the middle of this row".to_owned());
         }
         // A spreadsheet's row of sums would pass for one more buffer.

@@ -1,14 +1,11 @@
 //! Turns the rows of a CSV file into events.
 
-use std::io::Read;
-
 use super::table::{Cells, Table};
-use super::{COLUMNS, cell};
+use super::{COLUMNS, cell, cut, formula};
 use crate::error::Fault;
 use crate::{Demand, Event, Trace, TraceBuilder};
 
-pub(crate) fn read(input: impl Read) -> Result<Trace, Fault> {
-    let mut table = Table::open(input, &COLUMNS[..3])?;
+pub(super) fn read(mut table: Table<'_>) -> Result<Trace, Fault> {
     let [op, id, size, stream, label, align, long_lived] = COLUMNS.map(|name| table.column(name));
     let columns = Columns {
         op: op?,
@@ -20,12 +17,21 @@ pub(crate) fn read(input: impl Read) -> Result<Trace, Fault> {
         long_lived: long_lived?,
     };
     let mut builder = TraceBuilder::new();
+    let mut warning = None;
     while let Some(row) = table.next_row()? {
+        if columns.may_be_cut(&row, builder.streams()) {
+            warning = Some(cut::warning(row.line));
+            continue;
+        }
         let label = cell::text(row.get(columns.label));
-        let event = columns.event(&row, &label).map_err(|cause| Fault::at(row.line, cause))?;
+        let event = columns
+            .event(&row, formula::unescape(&label))
+            .map_err(|cause| Fault::at(row.line, cause))?;
         builder.push_line(row.line, event).map_err(|cause| Fault::at(row.line, cause))?;
     }
-    Ok(builder.finish())
+    let mut trace = builder.finish();
+    trace.warnings.extend(warning);
+    Ok(trace)
 }
 
 /// Where this file keeps each column.
@@ -40,10 +46,23 @@ struct Columns {
 }
 
 impl Columns {
+    /// Whether the file stops in this row at a place where more text could change a number.
+    fn may_be_cut(&self, row: &Cells<'_>, streams: &[u64]) -> bool {
+        let is = |ops: &[&str]| {
+            let op = cell::bare(row.get(self.op));
+            ops.iter().any(|name| op.eq_ignore_ascii_case(name.as_bytes()))
+        };
+        row.is_short() && !is(&["step"])
+            || row.stops_in(self.id) && is(&["alloc", "free", "use"])
+            || row.stops_in(self.size) && is(&["alloc", "fail", "limit"])
+            || row.stops_in(self.align) && !row.get(self.align).is_empty()
+            || row.stops_in(self.stream)
+                && is(&["alloc", "fail", "use"])
+                && (is(&["use"]) && row.get(self.stream).is_empty()
+                    || !cut::is_whole_stream(row.get(self.stream), streams.iter().copied()))
+    }
+
     fn event<'a>(&self, row: &Cells<'_>, label: &'a str) -> Result<Event<'a>, String> {
-        if row.is_cut_in(self.size) && !row.get(self.size).is_empty() {
-            return Err("the file is cut off in the middle of this row".to_owned());
-        }
         let op = cell::bare(row.get(self.op));
         let is = |name: &str| op.eq_ignore_ascii_case(name.as_bytes());
         let optional = |name, column| cell::number(name, row.get(column));

@@ -27,8 +27,10 @@ pub(super) struct Table<'a> {
 pub(super) struct Cells<'a> {
     pub(super) line: u64,
     record: &'a ByteRecord,
-    /// The file stops inside this row, short of its last column.
+    /// No line break follows the row.
     unfinished: bool,
+    /// The row stops before its last column, or inside quotes.
+    short: bool,
 }
 
 impl Cells<'_> {
@@ -37,19 +39,23 @@ impl Cells<'_> {
         column.and_then(|column| self.record.get(column)).map_or(&[], cell::trim)
     }
 
-    /// Whether the file may have been cut off in the middle of this column's cell.
-    pub(super) fn is_cut_in(&self, column: Option<usize>) -> bool {
+    /// Whether the file stops before this row is complete.
+    pub(super) fn is_short(&self) -> bool {
+        self.unfinished && self.short
+    }
+
+    /// Whether the file stops in this column's cell, which may have been meant to go on.
+    pub(super) fn stops_in(&self, column: Option<usize>) -> bool {
         self.unfinished && column == Some(self.record.len() - 1)
     }
 }
 
 impl<'a> Table<'a> {
-    /// Finds the header: the first line that has all of the `required` names.
-    pub(super) fn open(input: impl Read + 'a, required: &[&str]) -> Result<Self, Fault> {
+    /// Finds the header: the first line that has all the names of one of the `kinds`. Says which.
+    pub(super) fn open(input: impl Read + 'a, kinds: &[&[&str]]) -> Result<(usize, Self), Fault> {
         let decoded =
             DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
         let mut text = BufReader::with_capacity(BUFFER_BYTES, Text::new(Box::new(decoded)));
-        let expected = required.join(", ");
         let mut near_miss = None;
         let mut line = Vec::new();
         for header_line in 1..=MAX_LINES_ABOVE_HEADER + 1 {
@@ -61,16 +67,19 @@ impl<'a> Table<'a> {
                 }
                 break;
             }
-            for separator in SEPARATORS {
+            let guesses = kinds.iter().enumerate().flat_map(|kind| SEPARATORS.map(|at| (kind, at)));
+            for ((kind, required), separator) in guesses {
                 let names = names_in(&line, separator);
                 let missing: Vec<_> =
                     required.iter().filter(|&name| !names.iter().any(|n| n == name)).collect();
                 match missing[..] {
                     [] => {
                         let reader = dialect(separator).from_reader(text);
-                        return Ok(Self { reader, names, header_line, record: ByteRecord::new() });
+                        let record = ByteRecord::new();
+                        return Ok((kind, Self { reader, names, header_line, record }));
                     }
                     [name] if near_miss.is_none() => {
+                        let expected = required.join(", ");
                         let cause =
                             format!("the header has no `{name}` column; it needs {expected}");
                         near_miss = Some(Fault::at(header_line, cause));
@@ -80,6 +89,8 @@ impl<'a> Table<'a> {
             }
         }
         Err(near_miss.unwrap_or_else(|| {
+            let expected: Vec<_> = kinds.iter().map(|names| names.join(",")).collect();
+            let expected = expected.join(" or ");
             Fault::at(1, format!("no header found: expected CSV with the columns {expected}"))
         }))
     }
@@ -110,7 +121,10 @@ impl<'a> Table<'a> {
             let line = next_line - breaks as u64 - 1;
             let text = self.reader.get_ref().get_ref();
             // Text ends in a line break, so only an open quote carries a row to the very end.
-            if text.ended {
+            if text.ended && text.break_added && breaks == 1 {
+                let record = &self.record;
+                return Ok(Some(Cells { line: line + 1, record, unfinished: true, short: true }));
+            } else if text.ended {
                 return Err(Fault::at(line + 1, "a quote is opened and never closed"));
             }
             let is_blank = |cell| cell::trim(cell).is_empty();
@@ -125,8 +139,8 @@ impl<'a> Table<'a> {
                 );
                 return Err(Fault::at(line, cause));
             }
-            let unfinished = text.break_added && cells < columns;
-            return Ok(Some(Cells { line, record: &self.record, unfinished }));
+            let (unfinished, short) = (text.break_added, cells < columns);
+            return Ok(Some(Cells { line, record: &self.record, unfinished, short }));
         }
     }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use super::COLUMNS;
+use super::{COLUMNS, formula};
 use crate::{Demand, Event, Trace};
 
 /// The columns before `label`, which every trace has.
@@ -57,7 +57,16 @@ impl<W: Write> CsvWriter<W> {
             self.csv.serialize((op, id, size, stream))?;
         } else {
             let long_lived = demand.long_lived.then_some(1);
-            self.csv.serialize((op, id, size, stream, demand.label, demand.align, long_lived))?;
+            let label = demand.label.map(formula::escape);
+            self.csv.serialize((
+                op,
+                id,
+                size,
+                stream,
+                label.as_deref(),
+                demand.align,
+                long_lived,
+            ))?;
         }
         Ok(())
     }

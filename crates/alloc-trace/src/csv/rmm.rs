@@ -1,0 +1,93 @@
+//! Reads the CSV log of the RAPIDS Memory Manager.
+
+use std::collections::{HashMap, HashSet};
+
+use super::table::{Cells, Table};
+use super::{cell, cut};
+use crate::Trace;
+use crate::error::Fault;
+use crate::history::{Action, Entry, History};
+
+pub(super) const REQUIRED: [&str; 3] = ["action", "pointer", "size"];
+
+pub(super) fn read(mut table: Table<'_>) -> Result<Trace, Fault> {
+    let [action, pointer, size, stream] =
+        ["action", "pointer", "size", "stream"].map(|name| table.column(name));
+    let columns = Columns { action: action?, pointer: pointer?, size: size?, stream: stream? };
+    let mut history = History::default();
+    let (mut is_live, mut streams) = (HashMap::new(), HashSet::new());
+    let mut warning = None;
+    while let Some(row) = table.next_row()? {
+        if row.is_short()
+            || [columns.action, columns.pointer, columns.size].iter().any(|&at| row.stops_in(at))
+            || row.stops_in(columns.stream)
+                && !cut::is_whole_stream(row.get(columns.stream), streams.iter().copied())
+        {
+            warning = Some(cut::warning(row.line));
+            continue;
+        }
+        let entry = columns.entry(&row).map_err(|cause| Fault::at(row.line, cause))?;
+        if entry.action != Action::Fail {
+            // Requests for nothing all share the null pointer.
+            if (entry.address, entry.size) == (0, 0) {
+                continue;
+            }
+            let allocates = entry.action == Action::Alloc;
+            if is_live.insert(entry.address, allocates) == Some(allocates) {
+                let what = if allocates { "allocated while still live" } else { "freed twice" };
+                return Err(Fault::at(row.line, format!("pointer {:#x} is {what}", entry.address)));
+            }
+        }
+        streams.insert(entry.stream);
+        history.push(entry)?;
+    }
+    let mut trace = history.into_trace(0)?;
+    trace.warnings.extend(warning);
+    Ok(trace)
+}
+
+struct Columns {
+    action: Option<usize>,
+    pointer: Option<usize>,
+    size: Option<usize>,
+    stream: Option<usize>,
+}
+
+impl Columns {
+    fn entry(&self, row: &Cells<'_>) -> Result<Entry, String> {
+        let name = cell::bare(row.get(self.action));
+        let actions = [
+            ("allocate", Action::Alloc),
+            ("free", Action::Free),
+            ("allocate failure", Action::Fail),
+        ];
+        let Some(&(_, action)) =
+            actions.iter().find(|(known, _)| name.eq_ignore_ascii_case(known.as_bytes()))
+        else {
+            let name = cell::quoted(name);
+            return Err(format!(
+                "unknown action {name}: expected allocate, free or allocate failure"
+            ));
+        };
+        let missing = |column| format!("the {column} is missing from this row");
+        let address = pointer("pointer", row.get(self.pointer))?;
+        Ok(Entry {
+            action,
+            address: address
+                .or((action == Action::Fail).then_some(0))
+                .ok_or_else(|| missing("pointer"))?,
+            size: cell::number("size", row.get(self.size))?.ok_or_else(|| missing("size"))?,
+            stream: pointer("stream", row.get(self.stream))?.unwrap_or(0),
+            ..Entry::default()
+        })
+    }
+}
+
+/// A pointer as C prints it.
+fn pointer(column: &str, cell: &[u8]) -> Result<Option<u64>, String> {
+    if cell::bare(cell).eq_ignore_ascii_case(b"(nil)") {
+        Ok(Some(0))
+    } else {
+        cell::number(column, cell)
+    }
+}

@@ -1,0 +1,15 @@
+//! PyTorch's files: memory snapshots, which we read and write, and profiles.
+
+mod frames;
+mod layout;
+mod pickle;
+pub(crate) mod profile;
+pub(crate) mod snapshot;
+mod write;
+
+/// Starts the name of the annotation that spans one iteration.
+const STEP: &str = "ProfilerStep#";
+/// The file name of a frame whose function name is one of our labels.
+const LABEL_FILE: &str = "<label>";
+/// In a snapshot of ours, whose segment is made up: the recorded reserve, or 0 if unknown.
+const RESERVED_KEY: &str = "millpond_recorded_reserved";
