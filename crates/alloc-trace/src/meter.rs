@@ -21,6 +21,8 @@ pub struct Meter {
 struct Books {
     reserved: u64,
     reading: Reading,
+    /// The most that was reserved on taking memory, since [`Meter::crest`] last looked.
+    crest: u64,
     /// The bytes committed in each address range, by region id.
     ranges: HashMap<u64, u64>,
 }
@@ -36,6 +38,7 @@ impl Books {
     fn take(&mut self, bytes: u64) {
         self.reserved = self.reserved.saturating_add(bytes);
         self.reading.peak_reserved = self.reading.peak_reserved.max(self.reserved);
+        self.crest = self.crest.max(self.reserved);
     }
 
     fn give_back(&mut self, bytes: u64) {
@@ -58,6 +61,12 @@ impl Meter {
         let mut books = self.books();
         let fresh = Reading { peak_reserved: books.reserved, calls: 0 };
         std::mem::replace(&mut books.reading, fresh)
+    }
+
+    /// The bytes reserved now, or more if the pool rose higher since the last call.
+    pub(crate) fn crest(&self) -> u64 {
+        let mut books = self.books();
+        std::mem::take(&mut books.crest).max(books.reserved)
     }
 
     pub(crate) fn null_device(&self) -> Option<&NullDevice> {

@@ -119,3 +119,15 @@ fn the_check_catches_blocks_that_share_one_byte() {
         assert!(matches!(&cause, Error::Corrupt(what) if what.contains(finding)), "{cause}");
     }
 }
+
+#[test]
+fn one_pass_reports_the_reserved_bytes_after_each_entry() {
+    let trace = trace("alloc,1,1024,0\nstep,,,\nfail,,512,0\nfree,1,,\n");
+    let device = NullDevice::builder().build().unwrap();
+    let allocator = Direct::new(Meter::new(&device));
+    let mut seen = Vec::new();
+    let replay = Replay::new(&trace).once().on_reserved(|event, bytes| seen.push((event, bytes)));
+    replay.run(&*allocator).unwrap();
+    assert_eq!(seen, [(1, 1024), (1, 1024), (2, 1536), (3, 0)]);
+    assert_eq!(device.counts().calls, 4);
+}

@@ -1,0 +1,68 @@
+//! `millpond report`: what filled the memory and what would make it fit, as a page and a verdict.
+
+mod curve;
+mod growth;
+mod history;
+mod map;
+mod page;
+mod pools;
+mod verdict;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use millpond::Bytes;
+
+use crate::{Status, input, output};
+use history::History;
+use pools::Replays;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// A trace in any format, plain or gzipped; `-` for standard input
+    trace: PathBuf,
+
+    /// The HTML file to write [default: only print the verdict]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// Judge the trace against this much memory, in place of its own limits: 24GiB, "1.5 GB"
+    #[arg(long, value_name = "SIZE")]
+    limit: Option<Bytes>,
+
+    #[command(flatten)]
+    input: input::Args,
+}
+
+pub(crate) fn run(args: &Args) -> Result<Status> {
+    let real = |path: &Path| path.canonicalize().ok();
+    if let Some(path) = args.output.as_deref().and_then(real) {
+        ensure!(real(&args.trace) != Some(path), "the report would overwrite its own trace");
+    }
+    let (name, trace) = args.input.read_trace(Some(&args.trace))?;
+    let limit = args.limit.map(|Bytes(limit)| limit);
+
+    let history = History::new(&trace);
+    let replays = Replays::new(&trace, history.peak.need()).with_context(|| name.clone())?;
+    let verdict = verdict::sentences(&trace, &history, &replays, limit)?;
+    output::print(verdict.join("\n"))?;
+
+    if let Some(path) = &args.output {
+        // Pages get passed around, and the folders are nobody else's business.
+        let name = Path::new(&name).file_name().unwrap_or_default().to_string_lossy();
+        let page = page::render(&name, &trace, &history, &replays, limit, &verdict)?;
+        fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+        output::print(format_args!("Wrote {}.", path.display()))?;
+    }
+    Ok(Status::Done)
+}
+
+/// Cuts text from a trace to a length that can be shown.
+fn clip(text: &str) -> String {
+    const MAX_CHARS: usize = 200;
+    match text.char_indices().nth(MAX_CHARS) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
