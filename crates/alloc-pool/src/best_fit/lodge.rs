@@ -19,6 +19,11 @@ impl Ranges {
         self.idle_nodes(&|other| other == lane).into_iter().map(|slot| self.idle_in(slot)).sum()
     }
 
+    pub(crate) fn is_aligned(&self, region: RegionIndex, offset: u64, align: u64) -> bool {
+        let area = self.areas.get(region as usize);
+        area.is_some_and(|area| area.address.wrapping_add(offset).is_multiple_of(align))
+    }
+
     /// Makes a lodger. `tag` is the caller's own.
     #[inline(always)]
     pub(crate) fn lodge(&mut self, region: RegionIndex, offset: u64, size: u64, tag: u32) -> Piece {

@@ -90,7 +90,12 @@ impl<P: Placement> Engine<P> {
         loop {
             let turn = self.turn();
             self.reclaim(&turn)?;
-            let outcome = attempt(&turn, gathers > 0)?;
+            let outcome = match attempt(&turn, gathers > 0)? {
+                // Within the turn, or another thread could raise the ceiling first, and we would
+                // take that for a lack of memory.
+                Attempt::Short(bytes) if self.state().relent(bytes) => Attempt::Again,
+                outcome => outcome,
+            };
             drop(turn);
             match outcome {
                 Attempt::Done(value) => return Ok(Some(value)),
@@ -103,7 +108,6 @@ impl<P: Placement> Engine<P> {
                     recall = Some(self.recall());
                     continue;
                 }
-                Attempt::Short(bytes) if self.state().relent(bytes) => continue,
                 Attempt::Short(bytes) if self.wait_for(bytes)? => continue,
                 Attempt::Short(_) if gathers < GATHERS && (pool_changed() || gathers == 0) => {
                     gathers += 1;

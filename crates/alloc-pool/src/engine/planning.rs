@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millpond_alloc_core::{Error, PlanExit, Result, Stats, Stream};
+use millpond_alloc_core::{PlanExit, Result, Stats, Stream};
 use millpond_alloc_plan::{Plan, Solver, Step};
 
 use super::Engine;
@@ -11,8 +11,8 @@ use super::lanes::SPARE;
 use super::pending::Then;
 use super::serve::Fresh;
 use super::state::State;
-use crate::placement::{Lane, Piece, Placement, Want};
-use crate::planned::Next;
+use crate::placement::{Lane, Placement, Want};
+use crate::planned::{Former, Next};
 
 /// How much more than it has ever needed a pool may reserve for the sake of a plan: 1 in 200.
 const ALLOWANCE: u64 = 200;
@@ -36,13 +36,10 @@ impl<P: Placement> Engine<P> {
         }
         planned.arming = true;
         drop(state);
-        if let Next::Solve(step) = next {
-            let plan = self.solve(&step);
-            if let Some(planned) = self.state().placement.planned() {
-                planned.set_plan(plan);
-            }
-        }
-        self.arm(false);
+        let Next::Solve(step) = next else { return self.arm(false, None) };
+        let plan = self.solve(&step);
+        let former = self.state().placement.planned().and_then(|p| p.replace_plan(plan));
+        self.arm(false, former);
     }
 
     /// Starts a plan that was made ahead, when the first request comes.
@@ -53,7 +50,7 @@ impl<P: Placement> Engine<P> {
         if planned.starts_with(lane) {
             planned.arming = true;
             drop(state);
-            self.arm(true);
+            self.arm(true, None);
         }
     }
 
@@ -62,10 +59,17 @@ impl<P: Placement> Engine<P> {
         step.plan(self.facts.alignment, solver).ok().filter(|plan| plan.size() > 0)
     }
 
-    fn arm(&self, given: bool) {
+    fn arm(&self, given: bool, former: Option<Former>) {
         // A plan is only ever a help. Whatever keeps it from its memory will be reported to a
         // request that it also affects.
-        let armed = self.try_arm(given).unwrap_or(false);
+        let mut armed = self.try_arm(given).unwrap_or(false);
+        // One large step must not cost us a plan that serves all the others.
+        if !armed && let Some(former) = former {
+            if let Some(planned) = self.state().placement.planned() {
+                planned.fall_back(former);
+            }
+            armed = self.try_arm(given).unwrap_or(false);
+        }
         if let Some(planned) = self.state().placement.planned() {
             planned.arming = false;
             if !armed {
@@ -93,43 +97,44 @@ impl<P: Placement> Engine<P> {
         }
         drop(state);
 
-        let mut hosts = Vec::new();
-        let taken = self.take_regions(&plan, lane, &mut hosts);
+        let taken = self.take_regions(&plan, lane);
         let mut state = self.state();
-        // A capture, a freeze or the end of the stream may have come in between.
-        let usable = taken.is_ok() && state.is_calm() && state.lanes.is_cached(lane);
-        match state.placement.planned() {
-            Some(planned) if usable => planned.arm(&plan, hosts),
-            _ => {
-                let lane = if state.lanes.is_cached(lane) { lane } else { SPARE };
-                for host in hosts {
-                    state.placement.put(host.slot, lane);
-                }
-                return taken.map(|()| true);
-            }
+        let calm = state.is_calm();
+        let Some(planned) = state.placement.planned() else { return Ok(false) };
+        // Whatever would end a running plan may have come in between, and taken its regions.
+        if !calm || planned.host_count() < plan.regions().len() {
+            planned.leave(PlanExit::MemoryNeeded);
+            return taken.map(|()| !calm);
         }
+        planned.arm(&plan);
         drop(state);
         // The plan is on, and memory that could not be given back is only cached.
         let _ = self.release_leftovers(lane, given);
         Ok(true)
     }
 
-    fn take_regions(&self, plan: &Plan, lane: Lane, hosts: &mut Vec<Piece>) -> Result<()> {
+    /// Gives the plan a host for each region, and stops early if it cannot have or keep one.
+    fn take_regions(&self, plan: &Plan, lane: Lane) -> Result<()> {
         let align = plan.entries().iter().map(|entry| entry.align).max().unwrap_or(1);
-        for &size in plan.regions() {
+        for (index, &size) in plan.regions().iter().enumerate() {
             let (want, mut shed) = (Want { size: self.facts.padded(size)?, align, lane }, false);
-            let host = self.try_each_step(&mut |turn, _| {
+            self.try_each_step(&mut |turn, _| {
                 let mut state = self.state();
-                if !state.lanes.is_cached(lane) || state.frozen {
+                let intact = state.placement.planned().is_some_and(|p| p.host_count() == index);
+                if !intact || !state.lanes.is_cached(lane) || state.frozen {
                     return Ok(Attempt::Hopeless);
                 }
                 let cached = state
                     .placement
                     .take(want)
                     .or_else(|| state.placement.take(Want { lane: SPARE, ..want }));
-                self.supply(turn, state, want, cached, &mut shed, &mut Fresh::new())
+                let host = self.supply(turn, state, want, cached, &mut shed, &mut Fresh::new())?;
+                // Within the turn, so that `verify` and requests that run short always find it.
+                Ok(host.map(|host| self.state().placement.planned().map(|p| p.add_host(host))))
             })?;
-            hosts.push(host.ok_or(Error::DeviceFull(size))?);
+            if self.state().placement.planned().is_none_or(|p| p.host_count() <= index) {
+                break;
+            }
         }
         Ok(())
     }

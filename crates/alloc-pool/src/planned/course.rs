@@ -110,6 +110,15 @@ impl Course {
         self.stops[until as usize].due -= 1;
     }
 
+    /// The region, offset and alignment of each place from `start` on.
+    pub(super) fn places_from(
+        &self,
+        start: usize,
+    ) -> impl Iterator<Item = (RegionIndex, u64, u64)> {
+        let placed = self.stops.iter().skip(start).filter(|stop| stop.size > 0);
+        placed.map(|stop| (stop.region, stop.offset, stop.align.into()))
+    }
+
     /// The bytes that the requests from `start` on need, in address order, if it was ever laid.
     pub(super) fn bytes_from(&self, start: usize) -> Option<Vec<(RegionIndex, Range<u64>)>> {
         let placed = self

@@ -25,6 +25,10 @@ pub(crate) enum Next {
     Solve(Step),
 }
 
+/// A replaced plan, with its step and its course.
+#[derive(Debug)]
+pub(crate) struct Former(Arc<Plan>, usize, Course);
+
 #[derive(Debug, Default)]
 pub(super) struct Learner {
     recording: Step,
@@ -137,6 +141,8 @@ impl Planned {
             match self.course.advance(next.clone()) {
                 Ok(()) if !next.is_empty() => {
                     (self.step, self.learner.strikes) = (self.step + 1, 0);
+                    // Odd steps with planned ones between them are not a changed program.
+                    self.learner.previous = Step::default();
                     return Next::Nothing;
                 }
                 Ok(()) => {
@@ -176,8 +182,21 @@ impl Planned {
         self.learner.varies
     }
 
-    /// Replaces the plan, which we must be off.
-    pub(crate) fn set_plan(&mut self, plan: Option<Plan>) {
+    /// Replaces the plan, which we must be off. Returns the old one if only the last step left it.
+    pub(crate) fn replace_plan(&mut self, plan: Option<Plan>) -> Option<Former> {
+        let old = self.plan.take().filter(|_| self.learner.strikes == 1);
+        let former = old.map(|old| Former(old, self.step, std::mem::take(&mut self.course)));
+        self.set_plan(plan);
+        former
+    }
+
+    /// Rejects the new plan in favour of the one that it replaced.
+    pub(crate) fn fall_back(&mut self, Former(plan, step, course): Former) {
+        self.reject();
+        (self.plan, self.step, self.course) = (Some(plan), step, course);
+    }
+
+    fn set_plan(&mut self, plan: Option<Plan>) {
         (self.plan, self.step, self.course) = (plan.map(Arc::new), 0, Course::default());
     }
 

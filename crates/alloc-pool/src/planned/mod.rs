@@ -16,7 +16,7 @@ use millpond_alloc_plan::Plan;
 
 use course::Course;
 use learn::Learner;
-pub(crate) use learn::Next;
+pub(crate) use learn::{Former, Next};
 
 use crate::best_fit::{BestFit, Ranges};
 use crate::placement::{Area, Lane, Piece, Placement, RegionIndex, Slot, Survey, Want};
@@ -28,7 +28,7 @@ pub(crate) struct Planned {
     lane: Lane,
     on_plan: bool,
     course: Course,
-    /// The memory that the plan holds, while we are on it.
+    /// The memory that the plan holds, while we are on it or taking its regions.
     hosts: Vec<Piece>,
     plan: Option<Arc<Plan>>,
     /// The plan's step that is under way, or would be.
@@ -83,15 +83,31 @@ impl Planned {
         std::mem::take(&mut self.unstarted)
     }
 
-    /// Goes on the plan in new memory: a taken piece for each of its regions.
-    pub(crate) fn arm(&mut self, plan: &Plan, hosts: Vec<Piece>) {
+    /// Keeps a taken piece for the plan's next region. [`leave`](Self::leave) frees them all.
+    pub(crate) fn add_host(&mut self, host: Piece) {
+        self.hosts.push(host);
+    }
+
+    pub(crate) fn host_count(&self) -> usize {
+        self.hosts.len()
+    }
+
+    /// Goes on the plan in new memory, once each of its regions has a host.
+    pub(crate) fn arm(&mut self, plan: &Plan) {
+        let hosts = std::mem::take(&mut self.hosts);
         self.course = Course::new(plan, &hosts);
         self.resume(plan, hosts);
     }
 
     /// Goes back on the plan where it was, if all the bytes that it still needs are free.
     pub(crate) fn rearm(&mut self, plan: &Plan) -> bool {
-        let needed = self.course.bytes_from(plan.step(self.step).start);
+        let start = plan.step(self.step).start;
+        // A region may have gone, and left its index to one at another address.
+        let aligned = |(region, offset, align)| self.fit.ranges.is_aligned(region, offset, align);
+        if !self.course.places_from(start).all(aligned) {
+            return false;
+        }
+        let needed = self.course.bytes_from(start);
         let hosts = needed.and_then(|needed| self.fit.ranges.take_exactly(&needed, self.lane));
         hosts.map(|hosts| self.resume(plan, hosts)).is_some()
     }
@@ -102,10 +118,11 @@ impl Planned {
         (self.hosts, self.on_plan) = (hosts, true);
     }
 
-    /// Makes planned blocks ordinary, and the plan's idle bytes free. Returns whether we were on it.
+    /// Makes planned blocks ordinary, and the plan's idle bytes free. Returns whether it had any.
     #[cold]
     pub(crate) fn leave(&mut self, why: PlanExit) -> bool {
-        if !std::mem::take(&mut self.on_plan) {
+        let was_on_plan = std::mem::take(&mut self.on_plan);
+        if !was_on_plan && self.hosts.is_empty() {
             return false;
         }
         self.last_exit = Some(why);
@@ -116,7 +133,7 @@ impl Planned {
             let inside = &lodgers[before(host.offset)..before(host.offset + host.size)];
             self.fit.ranges.dissolve(host.slot, inside.iter().map(|&(piece, _)| piece), self.lane);
         }
-        if let Some(plan) = &self.plan {
+        if was_on_plan && let Some(plan) = &self.plan {
             self.learner.take_over(
                 plan,
                 plan.step(self.step).start..self.course.position(),

@@ -2,7 +2,6 @@
 
 use millpond_alloc_core::null::{Call, NullBuilder};
 use millpond_alloc_core::{Backend, Capture, Error, Result, Stream};
-use millpond_alloc_pool::Policy;
 
 use crate::support::*;
 
@@ -26,7 +25,7 @@ fn a_scope_neither_releases_nor_waits() -> Result<()> {
             })?;
             let after = device.counts();
             assert_eq!((after.releases, after.waits), (before.releases, before.waits));
-            if is_paged(pool) && policy == Policy::BestFit {
+            if is_paged(pool) && fits_best(policy) {
                 free(pool, [taken?])?;
             } else {
                 assert_out_of_memory(taken);

@@ -46,10 +46,7 @@ fn ever_growing_sizes_leave_no_dead_cache() -> Result<()> {
             free(pool, last)?;
             let stats = pool.stats();
             // A size class may double a block, and then keeps its cache on top.
-            assert!(
-                stats.peak_reserved < 2 * stats.peak_live || policy != Policy::BestFit,
-                "{stats}"
-            );
+            assert!(stats.peak_reserved < 2 * stats.peak_live || !fits_best(policy), "{stats}");
             assert!(stats.reserved <= stats.max_cached.unwrap_or(2 * stats.peak_live), "{stats}");
             (0..1000).try_for_each(|_| cycle(pool, 4 * MIB))?;
             assert!(pool.stats().hits - stats.hits >= 999);
@@ -100,7 +97,7 @@ fn a_pool_starts_small_and_ends_with_few_regions() -> Result<()> {
             let first = take(pool, KIB)?;
             assert!(device.counts().reserved <= 4 * MIB);
             let rest = take_many(pool, 16_384, 64 * KIB)?;
-            assert!(device.counts().regions < 100 || policy != Policy::BestFit);
+            assert!(device.counts().regions < 100 || !fits_best(policy));
             free(pool, rest.into_iter().chain([first]))
         },
     )

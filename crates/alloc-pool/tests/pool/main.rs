@@ -5,7 +5,13 @@ mod conformance;
 mod limits;
 mod misuse;
 mod model;
+#[cfg(feature = "plan")]
+mod planning;
+#[cfg(feature = "plan")]
+mod planning_at_random;
 mod random;
+#[cfg(feature = "plan")]
+mod script;
 mod streams;
 mod support;
 mod threads;

@@ -104,7 +104,7 @@ impl Run {
     }
 
     fn check_last_resort(&self, size: u64, largest_free: u64) {
-        if self.policy != Policy::BestFit || self.faulty || !self.model.graphs.is_empty() {
+        if !fits_best(self.policy) || self.faulty || !self.model.graphs.is_empty() {
             return;
         }
         let stats = self.pool.stats();
@@ -116,13 +116,15 @@ impl Run {
         }
     }
 
+    fn free_block(&mut self, index: usize) {
+        let (block, claim) = self.model.live.swap_remove(index);
+        self.model.freed.push(claim);
+        self.call(|pool, _| free(pool, [block])).expect("a free cannot fail");
+    }
+
     fn use_block(&mut self, index: usize, stream: Stream) {
         match self.rng.u8(..10) {
-            0..6 => {
-                let (block, claim) = self.model.live.swap_remove(index);
-                self.model.freed.push(claim);
-                self.call(|pool, _| free(pool, [block])).expect("a free cannot fail");
-            }
+            0..6 => self.free_block(index),
             6..9 => {
                 self.pool.mark_used(&self.model.live[index].0, stream).expect("its own block");
                 self.model.touch(index, stream);
@@ -133,6 +135,28 @@ impl Run {
                 let grown = self.call(|pool, model| pool.grow(&mut model.live[index].0, size));
                 assert_eq!(self.model.live[index].0.size(), if grown.is_ok() { size } else { old });
                 self.model.grown(index);
+            }
+        }
+    }
+
+    /// Repeats a step until a plan could serve it, and stops in the middle of the next, so that
+    /// the operations that follow meet planned blocks.
+    fn rehearse(&mut self, stream: Stream) {
+        let sizes = [(); 3].map(|()| self.size() / 2 + 1);
+        for round in 0..6 {
+            self.call(|pool, _| {
+                pool.end_step();
+                Ok(())
+            })
+            .expect("the end of a step cannot fail");
+            let before = self.model.live.len();
+            for size in sizes {
+                if let Ok(block) = self.call(|pool, _| take_on(pool, size, stream)) {
+                    self.model.add(block);
+                }
+            }
+            while round < 5 && self.model.live.len() > before {
+                self.free_block(before);
             }
         }
     }
@@ -170,6 +194,7 @@ impl Run {
         let cap = self.rng.bool().then_some(self.rng.u64(..100) * self.unit);
         let live = self.model.live.len();
         match self.rng.u8(..100) {
+            0..3 if is_planned(self.policy) => self.rehearse(stream),
             0..36 => self.allocate(stream),
             36..84 if live > 0 => {
                 let index = self.rng.usize(..live);
@@ -221,12 +246,16 @@ impl Run {
 fn check(policies: &[Policy], faulty: bool) -> Result<()> {
     let seeds = std::env::var("MILLPOND_SEEDS").ok().and_then(|n| n.parse().ok()).unwrap_or(24);
     for &policy in policies {
+        let mut planned = 0;
         for seed in 0..seeds {
             println!("{policy}, seed {seed}");
             let mut run = Run::new(policy, seed, faulty)?;
             (0..1000).try_for_each(|number| run.step(number))?;
+            planned += run.pool.stats().planned;
             run.finish()?;
         }
+        println!("{planned} requests were served from a plan");
+        assert_eq!(planned > 10 * seeds, is_planned(policy));
     }
     Ok(())
 }

@@ -26,6 +26,15 @@ pub(crate) fn tight(policies: Vec<Policy>) -> Vec<Policy> {
     policies.into_iter().filter(|&policy| policy != Policy::Pow2).collect()
 }
 
+/// Goes by the name, since the variant comes with a feature.
+pub(crate) fn is_planned(policy: Policy) -> bool {
+    policy.to_string() == "planned"
+}
+
+pub(crate) fn fits_best(policy: Policy) -> bool {
+    policy == Policy::BestFit || is_planned(policy)
+}
+
 /// Runs `case` for each policy, on a device with paging and on one without.
 pub(crate) fn each(
     policies: Vec<Policy>,
