@@ -1,0 +1,194 @@
+//! Other programs' files, files that are cut off, and files made to hurt the reader.
+#![cfg(test)]
+
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use flate2::{Compression, write::GzEncoder};
+use millpond_alloc_trace::{Event, Trace};
+
+const SNAPSHOT: &[u8] = include_bytes!("fixtures/snapshot.pickle");
+const PROFILE: &[u8] = include_bytes!("fixtures/profile.json");
+const RMM: &[u8] = include_bytes!("fixtures/rmm.csv");
+
+fn read(bytes: impl AsRef<[u8]>) -> Trace {
+    Trace::read(bytes.as_ref(), "t").unwrap()
+}
+
+#[track_caller]
+fn assert_refused(input: impl Read, cause: &str) {
+    let error = Trace::read(input, "t").unwrap_err();
+    assert!(error.cause.contains(cause), "{cause}: {error}");
+}
+
+fn rows(trace: &Trace) -> Vec<String> {
+    let mut csv = Vec::new();
+    trace.write_csv(&mut csv).unwrap();
+    let text = String::from_utf8(csv).unwrap();
+    text.lines().skip(1).map(|row| row.trim_end_matches(',').to_owned()).collect()
+}
+
+fn through_snapshot(trace: &Trace) -> Trace {
+    let mut bytes = Vec::new();
+    trace.write_snapshot(&mut bytes).unwrap();
+    read(bytes)
+}
+
+#[test]
+fn a_snapshot_gives_earlier_blocks_labels_steps_and_the_reserve() {
+    let trace = read(SNAPSHOT);
+    let expected = [
+        "alloc,0,1000,0,(before the recording)",
+        "alloc,1,300,0,(before the recording)",
+        "alloc,2,5000,0,model.py:12 forward",
+        "free,1",
+        "step",
+        "free,2",
+        "fail,,34359738368,0",
+    ];
+    assert_eq!(rows(&trace), expected);
+    assert_eq!(trace.recorded_reserved(), Some(4096 + 8192));
+    assert!(trace.warnings()[0].contains("busiest, cuda:1"));
+}
+
+#[test]
+fn a_profile_is_read_in_order_of_time() {
+    let trace = read(PROFILE);
+    let expected = [
+        "alloc,0,512,0,(before the recording)",
+        "alloc,1,256,0,(before the recording)",
+        "alloc,2,1024,0,model.py:12 forward",
+        "free,1",
+        "step",
+        "free,2",
+    ];
+    assert_eq!(rows(&trace), expected);
+    assert_eq!(trace.recorded_reserved(), Some(4096));
+}
+
+#[test]
+fn an_rmm_log_keeps_streams_and_failures() {
+    let expected = [
+        "alloc,0,1000,0,(before the recording)",
+        "alloc,1,4096,0",
+        "free,0",
+        "alloc,2,2048,21968",
+        "fail,,1099511627776,0",
+        "free,1",
+        "alloc,3,8192,0",
+    ];
+    assert_eq!(rows(&read(RMM)), expected);
+    assert_eq!(rows(&read(RMM.trim_ascii_end())), expected);
+    assert_refused(RMM.chain(&b"1,t,allocate,0x7f0000001000,8,0\n"[..]), "still live");
+}
+
+#[test]
+fn another_device_can_be_chosen() {
+    for (file, device, peak) in [(SNAPSHOT, "0", 7), (SNAPSHOT, "CUDA:0", 7), (PROFILE, "cpu", 40)]
+    {
+        let trace = Trace::read_device(file, "t", Some(device)).unwrap();
+        assert_eq!((trace.peak_live(), trace.warnings().len()), (peak, 0));
+    }
+    let error = Trace::read_device(SNAPSHOT, "t", Some("5")).unwrap_err();
+    assert!(error.cause.contains("only cuda:0, cuda:1"));
+}
+
+#[test]
+fn every_format_may_be_gzipped_but_not_cut_off_then() {
+    for file in [SNAPSHOT, PROFILE, RMM] {
+        let mut packed = GzEncoder::new(Vec::new(), Compression::fast());
+        packed.write_all(file).unwrap();
+        let packed = packed.finish().unwrap();
+        assert_eq!(rows(&read(&packed)), rows(&read(file)));
+        assert_refused(&packed[..packed.len() - 3], "cut off");
+    }
+    assert_refused(&SNAPSHOT[..500], "cut off");
+    assert_refused(&PROFILE[..500], "cut off");
+}
+
+#[test]
+fn a_written_snapshot_reads_back_the_same() {
+    let long: String =
+        (0..3000u64).map(|id| format!("alloc,{id},{},l{id}\nstep\n", id << 21)).collect();
+    for trace in [SNAPSHOT, PROFILE, RMM, format!("op,id,size,label\n{long}").as_bytes()].map(read)
+    {
+        let again = through_snapshot(&trace);
+        assert_eq!(rows(&again), rows(&trace));
+        assert_eq!(again.recorded_reserved(), trace.recorded_reserved());
+    }
+}
+
+#[test]
+fn a_recording_cut_anywhere_gives_its_whole_rows_and_no_other_number() {
+    let files = [
+        "op,id,size\nalloc,1,1024\nalloc,12,2048\nfree,12,\nlimit,,4096\n",
+        "op,id,size,stream,label,align,long_lived\nalloc,1,1024,25,\"a,b\",256,\nfree,1,,,,,\n",
+        "op,id,size,stream\nalloc,1,1024,0\nalloc,12,64,0\nfree,12,,\nfree,1,,\n",
+    ];
+    for file in files {
+        let all = rows(&read(file));
+        for end in file.find('\n').unwrap() + 1..file.len() {
+            let trace = read(&file[..end]);
+            let (kept, whole) = (rows(&trace), file[..end].matches('\n').count() - 1);
+            assert!(kept.len() >= whole && all.starts_with(&kept), "{}", &file[..end]);
+            let dropped = !file[..end].ends_with('\n') && kept.len() == whole;
+            assert_eq!(trace.warnings().len(), usize::from(dropped), "{}", &file[..end]);
+        }
+    }
+}
+
+#[test]
+fn a_label_that_starts_like_a_formula_is_escaped() {
+    let trace = read("op,id,size,label\nalloc,1,8,=SUM(A1)\n");
+    assert_eq!(rows(&trace), ["alloc,1,8,0,'=SUM(A1)"]);
+    let trace = read("op,id,size,label\nalloc,1,8,'=SUM(A1)\n");
+    let Some(Event::Alloc { demand, .. }) = trace.events().next() else { panic!("no event") };
+    assert_eq!(demand.label, Some("=SUM(A1)"));
+}
+
+#[test]
+fn a_pickle_that_names_a_class_or_function_is_refused() {
+    assert_refused(&b"\x80\x02cmath\nsqrt\n."[..], "class or function");
+    assert_refused(&b"\x80\x04\x8c\x04math\x8c\x04sqrt\x93."[..], "class or function");
+}
+
+#[test]
+fn deep_doubling_and_cyclic_pickles_cost_only_their_size() {
+    let deep = [&b"\x80\x04N"[..], &[0x85; 300_000], b"."].concat();
+    let doubling = [&b"\x80\x04]"[..], &b"2\x86".repeat(200), b"."].concat();
+    for pickle in [&deep[..], &doubling, b"\x80\x04]\x94h\x00a."] {
+        assert_refused(pickle, "not a memory snapshot");
+    }
+    let shared = b"\x80\x04}\x8c\x0ddevice_traces](]}a2es.";
+    assert_refused(&shared[..], "one list twice");
+}
+
+#[test]
+fn input_beyond_a_limit_is_refused() {
+    let endless = |start: &'static [u8], byte| start.chain(io::repeat(byte));
+    assert_refused(endless(b"\x80\x04", b'('), "128 levels");
+    assert_refused(endless(b"\x80\x04X", 0xff), "1 MiB");
+    assert_refused(endless(b"\x80\x04Nr", 0xff), "memo index");
+    assert_refused(endless(b"{\"a\":", b'['), "128 levels");
+    assert_refused(endless(b"{\"a\":\"", b'x'), "16 MiB");
+}
+
+#[test]
+fn files_written_by_pytorch_have_their_true_peaks() {
+    let Some(folder) = std::env::var_os("MILLPOND_TEST_DATA") else {
+        // Unlike `eprintln!`, this is not captured by the test harness.
+        writeln!(io::stderr(), "skipped: MILLPOND_TEST_DATA is not set").unwrap();
+        return;
+    };
+    for (name, peak) in [
+        ("snapshot-train.pickle", 12_426_629_128),
+        ("snapshot-infer.pickle", 2_877_435_904),
+        ("snapshot-windows.pickle", 13_923_997_700),
+        ("snapshot-no-history.pickle", 16_380_108_176),
+        ("profiler-cpu.json.gz", 29_997_908),
+    ] {
+        let trace = Trace::open(Path::new(&folder).join("foreign").join(name)).unwrap();
+        assert_eq!((trace.peak_live(), trace.warnings()), (peak, &[][..]), "{name}");
+        assert_eq!(through_snapshot(&trace).peak_live(), peak, "{name}");
+    }
+}

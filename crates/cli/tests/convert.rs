@@ -1,0 +1,41 @@
+//! `millpond convert`, and the reading of files that every command shares.
+#![cfg(test)]
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+const TRACE: &str = "op,id,size,stream\nalloc,0,1024,0\nstep,,,\nfree,0,,\n";
+
+/// The exit status and standard error.
+fn run(folder: &Path, args: &str) -> (Option<i32>, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_millpond"));
+    let output = command.args(args.split(' ')).current_dir(folder).output().unwrap();
+    (output.status.code(), String::from_utf8(output.stderr).unwrap())
+}
+
+#[test]
+fn a_cut_recording_passes_through_every_format_with_a_warning() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    fs::write(folder.join("a.csv"), format!("{TRACE}alloc,1,20")).unwrap();
+    let (status, err) = run(folder, "convert a.csv -o b.pickle");
+    assert!(status == Some(0) && err.starts_with("warning: a.csv: line 5"), "{err}");
+    assert_eq!(run(folder, "convert b.pickle --trace-device 0 -o c.csv.gz").0, Some(0));
+    assert_eq!(run(folder, "convert c.csv.gz -o d.csv").0, Some(0));
+    assert_eq!(fs::read_to_string(folder.join("d.csv")).unwrap(), TRACE);
+    assert_eq!(fs::read_dir(folder).unwrap().count(), 4);
+}
+
+#[test]
+fn a_bad_output_is_refused_and_nothing_is_written() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("a.csv"), TRACE).unwrap();
+    for (output, cause) in
+        [("a.csv", "overwrite"), ("b.txt", ".pickle"), ("no/b.csv", "cannot write")]
+    {
+        let (status, err) = run(folder.path(), &format!("convert a.csv -o {output}"));
+        assert!(status == Some(2) && err.contains(cause), "{err}");
+    }
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+}
