@@ -129,5 +129,5 @@ fn one_pass_reports_the_reserved_bytes_after_each_entry() {
     let replay = Replay::new(&trace).once().on_reserved(|event, bytes| seen.push((event, bytes)));
     replay.run(&*allocator).unwrap();
     assert_eq!(seen, [(1, 1024), (1, 1024), (2, 1536), (3, 0)]);
-    assert_eq!(device.counts().calls, 4);
+    assert_eq!(device.counts().releases, 2);
 }
