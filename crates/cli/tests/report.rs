@@ -167,12 +167,12 @@ fn a_leak_grows_but_warm_up_and_a_cache_that_empties_do_not() {
 
 #[test]
 fn a_long_trace_is_thinned_but_keeps_its_peak_and_says_what_was_left_out() {
-    const SIZE: u64 = 10 * MIB;
-    const SPIKE: u64 = 1 << 42;
+    const SIZE: u64 = MIB;
+    const SPIKE: u64 = 1 << 38;
     // Long labels, lives and addresses, so that even the most blocks a map may have are too many.
     let mut rows = String::new();
     for id in 0..251_000 {
-        let label = if id < 3000 { format!("{id}{}", "<".repeat(900)) } else { format!("{id}") };
+        let label = if id < 3000 { format!("{id}{}", "<".repeat(900)) } else { String::new() };
         writeln!(rows, "alloc,{id},{SIZE},{label}").unwrap();
         if id == 99_999 {
             writeln!(rows, "alloc,999999,{SPIKE},\nfree,999999,,").unwrap();
