@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
 
 use ash::vk;
 use millpond_alloc_core::{Error, Result};
 
+use crate::failed;
 use crate::gpu::Gpu;
 use crate::memory_type::MemoryType;
-use crate::{failed, lock};
 
 /// Whoever drops it has first waited for the work that uses it.
 pub(crate) struct Buffer {
@@ -22,8 +22,6 @@ pub(crate) struct Buffer {
     memory: vk::DeviceMemory,
     /// The size of the allocation, which may pass the buffer's.
     allocated: u64,
-    /// Without coherence, invalidating an atom could discard another thread's unflushed bytes.
-    atoms: Mutex<()>,
 }
 
 // SAFETY: a mapping is valid on every thread, and callers answer for the bytes that they touch.
@@ -58,7 +56,6 @@ impl Buffer {
             ty,
             memory: vk::DeviceMemory::null(),
             allocated: 0,
-            atoms: Mutex::new(()),
         };
         // SAFETY: the buffer is live.
         let needed = unsafe { device.get_buffer_memory_requirements(buffer.raw) }.size;
@@ -91,22 +88,26 @@ impl Buffer {
         Ok(buffer)
     }
 
+    /// Whether the host can write these bytes and no others. A flush writes whole atoms, and so
+    /// could undo what the device or another thread wrote beside them.
+    pub(crate) fn can_write(&self, offset: u64, len: u64) -> bool {
+        let atom = self.gpu.properties.limits.non_coherent_atom_size;
+        self.ty.mapped && (self.ty.coherent || (offset | len).is_multiple_of(atom))
+    }
+
     /// Writes through the mapping.
     ///
     /// # Safety
-    /// The bytes lie in the buffer, and nothing else is touching them.
+    /// The bytes lie in the buffer, and nothing else is touching them. Without coherence, the
+    /// other bytes of their atoms are unused.
     pub(crate) unsafe fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let to = self.pointer(offset)?;
         // SAFETY: the caller vouches for the target.
-        let copy = || unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
         if self.ty.coherent {
-            copy();
             return Ok(());
         }
-        let _turn = lock(&self.atoms);
-        // The flush writes whole atoms, so the host's copy of their other bytes must be fresh.
-        let range = self.invalidate(offset, bytes.len())?;
-        copy();
+        let range = self.atoms(offset, bytes.len());
         // SAFETY: the range is whole atoms of mapped memory.
         let flushed = unsafe { self.gpu.device().flush_mapped_memory_ranges(&[range]) };
         flushed.map_err(failed("vkFlushMappedMemoryRanges"))
@@ -119,8 +120,10 @@ impl Buffer {
     pub(crate) unsafe fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let from = self.pointer(offset)?;
         if !self.ty.coherent {
-            let _turn = lock(&self.atoms);
-            self.invalidate(offset, into.len()).map(drop)?;
+            let range = self.atoms(offset, into.len());
+            // SAFETY: the range is whole atoms of mapped memory.
+            unsafe { self.gpu.device().invalidate_mapped_memory_ranges(&[range]) }
+                .map_err(failed("vkInvalidateMappedMemoryRanges"))?;
         }
         // SAFETY: the caller vouches for the source.
         unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
@@ -132,14 +135,10 @@ impl Buffer {
         Ok(host.as_ptr().wrapping_add(offset as usize))
     }
 
-    fn invalidate(&self, offset: u64, len: usize) -> Result<vk::MappedMemoryRange<'static>> {
+    fn atoms(&self, offset: u64, len: usize) -> vk::MappedMemoryRange<'static> {
         let atom = self.gpu.properties.limits.non_coherent_atom_size;
         let Range { start, end } = whole_atoms(offset..offset + len as u64, atom, self.allocated);
-        let range =
-            vk::MappedMemoryRange::default().memory(self.memory).offset(start).size(end - start);
-        // SAFETY: the range is whole atoms of mapped memory.
-        let done = unsafe { self.gpu.device().invalidate_mapped_memory_ranges(&[range]) };
-        done.map(|()| range).map_err(failed("vkInvalidateMappedMemoryRanges"))
+        vk::MappedMemoryRange::default().memory(self.memory).offset(start).size(end - start)
     }
 }
 

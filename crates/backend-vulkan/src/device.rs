@@ -253,7 +253,7 @@ unsafe impl Backend for Vulkan {
 
     unsafe fn write(&self, to: Location<'_>, bytes: &[u8], stream: Stream) -> Result<()> {
         let (queue, (buffer, offset)) = (self.queue(stream)?, self.shared.locate(to)?);
-        if buffer.ty.mapped && queue.is_idle()? {
+        if buffer.can_write(offset, bytes.len() as u64) && queue.is_idle()? {
             // SAFETY: the caller vouches for the target, and the stream has finished with it.
             unsafe { buffer.write(offset, bytes) }
         } else {

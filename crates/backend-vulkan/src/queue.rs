@@ -127,8 +127,8 @@ impl Queue {
         // SAFETY: the semaphore is a live timeline.
         unsafe { self.gpu.device().wait_semaphores(&info, u64::MAX) }
             .map_err(failed("vkWaitSemaphores"))?;
-        self.passed.fetch_max(value, Ordering::AcqRel);
-        Ok(())
+        // A lost device may end the wait too, and only the value tells.
+        self.refresh()
     }
 
     /// Makes sure that the work up to `value` is submitted.
