@@ -9,7 +9,8 @@ use crate::gpu::WORD;
 ///
 /// wgpu binds from aligned offsets, in whole words. So the bound range may begin before a view's
 /// elements and end up to 3 bytes after them. **A kernel must keep to [`len`](Self::len) elements
-/// from [`element_offset`](Self::element_offset)**, which is zero for a whole storage.
+/// from [`element_offset`](Self::element_offset)**, which is zero for a whole storage. Bytes past
+/// a storage's end are not cleared, and may be an earlier one's.
 #[derive(Clone, Debug)]
 pub struct Binding {
     pub(crate) buffer: Buffer,

@@ -72,22 +72,23 @@ impl Gpu {
 
     /// Runs the callbacks of finished work.
     pub(crate) fn poll(&self) -> Result<()> {
-        self.maintain(wgpu::wgt::PollType::Poll)
+        self.maintain(wgpu::wgt::PollType::Poll).map(drop)
     }
 
     /// As [`poll`](Self::poll), once a submission has finished or the time is up.
-    pub(crate) fn wait(&self, submission: u64, timeout: Option<Duration>) -> Result<()> {
+    /// Says whether it has finished.
+    pub(crate) fn wait(&self, submission: u64, timeout: Option<Duration>) -> Result<bool> {
         self.maintain(wgpu::wgt::PollType::Wait { submission_index: Some(submission), timeout })
     }
 
-    fn maintain(&self, how: wgpu::wgt::PollType<u64>) -> Result<()> {
+    fn maintain(&self, how: wgpu::wgt::PollType<u64>) -> Result<bool> {
         let polled = self.core_device.poll(how);
         self.alive()?;
         match polled {
             Err(error) if !matches!(error.to_poll_error(), Some(wgpu::PollError::Timeout)) => {
                 Err(Error::Device(error.to_string()))
             }
-            _ => Ok(()),
+            polled => Ok(polled.is_ok()),
         }
     }
 }

@@ -71,7 +71,7 @@ impl Readback {
     fn is_ready(&self, timeout: Option<Duration>) -> Result<bool> {
         let Some(staging) = &self.staging else { return Ok(true) };
         match staging.submission {
-            Some(index) => self.timeline.gpu.wait(index, timeout)?,
+            Some(index) => drop(self.timeline.gpu.wait(index, timeout)?),
             None => self.timeline.gpu.poll()?,
         }
         match staging.mapped.get() {

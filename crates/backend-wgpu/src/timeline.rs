@@ -1,9 +1,11 @@
 //! What has been submitted and what has finished: fences, encoders' streams and the staging bound.
 //!
 //! wgpu runs its user's callbacks inside submits and polls, and they may free blocks. So the lock
-//! here is never held across a call to wgpu.
+//! here is never held across a call to wgpu, and no wait relies on a callback of ours: it may be
+//! queued behind the one that is waiting, or be lost to one that panics.
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use millpond_alloc_core::{Error, Fence, Result, Stream};
@@ -27,8 +29,7 @@ pub(crate) struct Timeline {
 struct State {
     begun: u64,
     finished: u64,
-    /// wgpu's index for each unfinished submission, or `None` while it is being made.
-    in_flight: BTreeMap<u64, Option<u64>>,
+    in_flight: BTreeMap<u64, Flight>,
     streams_opened: u64,
     /// Each unfinished encoder, with the number of its submission once it has one.
     encoders: BTreeMap<Stream, Option<u64>>,
@@ -37,12 +38,33 @@ struct State {
     unsubmitted: u64,
 }
 
+/// An unfinished submission.
+#[derive(Debug)]
+struct Flight {
+    /// What wgpu calls it, or a later one.
+    index: u64,
+    staging: u64,
+    encoder: Option<Stream>,
+}
+
+impl State {
+    /// Notes that a submission has finished, unless that is known already.
+    fn finish(&mut self, number: u64) {
+        if let Some(flight) = self.in_flight.remove(&number) {
+            self.finished = self.finished.max(number);
+            self.staged -= flight.staging;
+            flight.encoder.and_then(|stream| self.encoders.remove(&stream));
+        }
+    }
+}
+
 /// How far the work before a fence has got.
 enum Progress {
     Finished,
     Recording,
     Unsubmitted,
-    InFlight(Option<u64>),
+    /// It ends with the submission of this number.
+    InFlight(u64),
 }
 
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
@@ -93,23 +115,22 @@ impl Timeline {
         let mut state = lock(&self.state);
         state.begun += 1;
         let (number, staging) = (state.begun, std::mem::take(&mut state.unsubmitted));
-        state.in_flight.insert(number, None);
         drop(state);
 
-        let submitted = self.gpu.catching(0, || self.gpu.queue.submit(commands));
-        if let Some(stream) = encoder {
-            lock(&self.state).encoders.insert(stream, Some(number));
+        // A user's callback may panic after the commands have gone, and they must still be counted.
+        let submit = AssertUnwindSafe(|| self.gpu.queue.submit(commands));
+        let submitted = self.gpu.catching(0, || catch_unwind(submit).err());
+        let index = self.gpu.when_done(|| ());
+        let mut state = lock(&self.state);
+        state.in_flight.insert(number, Flight { index: index.unwrap_or(0), staging, encoder });
+        state.encoders.extend(encoder.map(|stream| (stream, Some(number))));
+        if index.is_none() {
+            state.finish(number);
         }
+        drop(state);
         let shared = Arc::clone(&self.state);
-        let index = self.gpu.when_done(move || {
-            let mut state = lock(&shared);
-            state.finished = state.finished.max(number);
-            state.staged -= staging;
-            state.in_flight.remove(&number);
-            encoder.and_then(|stream| state.encoders.remove(&stream));
-        });
-        lock(&self.state).in_flight.entry(number).and_modify(|slot| *slot = index);
-        submitted.map(|_| index)
+        self.gpu.when_done(move || lock(&shared).finish(number));
+        submitted?.map_or(Ok(index), |panic| resume_unwind(panic))
     }
 
     /// Runs `queue_work` once there is room for its `bytes` of staging, which count until the next
@@ -147,13 +168,14 @@ impl Timeline {
                 state.staged += bytes;
                 return Ok(());
             }
-            let progress = match state.in_flight.first_key_value() {
-                Some((_, &oldest)) => Progress::InFlight(oldest),
-                None if state.unsubmitted > 0 => Progress::Unsubmitted,
-                None => Progress::InFlight(None),
-            };
+            let (oldest, unsubmitted) = (state.in_flight.keys().next().copied(), state.unsubmitted);
             drop(state);
-            self.advance(progress)?;
+            match oldest {
+                Some(number) => self.wait_for(number)?,
+                None if unsubmitted > 0 => drop(self.submit(None, None)?),
+                // Other threads hold all the staging, and are about to submit it or give it back.
+                None => self.gpu.poll().map(|()| std::thread::yield_now())?,
+            }
         }
     }
 
@@ -182,19 +204,19 @@ impl Timeline {
             match self.progress(fence) {
                 Progress::Finished => return self.gpu.alive(),
                 Progress::Recording => return Err(Error::Recording(fence.stream())),
-                progress => self.advance(progress)?,
+                Progress::Unsubmitted => drop(self.submit(None, None)?),
+                Progress::InFlight(number) => self.wait_for(number)?,
             }
         }
     }
 
-    fn advance(&self, progress: Progress) -> Result<()> {
-        match progress {
-            Progress::Unsubmitted => return self.submit(None, None).map(drop),
-            Progress::InFlight(Some(index)) => self.gpu.wait(index, None)?,
-            _ => self.gpu.poll()?,
+    fn wait_for(&self, number: u64) -> Result<()> {
+        let index = lock(&self.state).in_flight.get(&number).map(|flight| flight.index);
+        if let Some(index) = index
+            && self.gpu.wait(index, None)?
+        {
+            lock(&self.state).finish(number);
         }
-        // Another thread may be about to submit the work, or to run its callback.
-        std::thread::yield_now();
         Ok(())
     }
 
@@ -204,15 +226,13 @@ impl Timeline {
             return match state.encoders.get(&fence.stream()) {
                 None => Progress::Finished,
                 Some(None) => Progress::Recording,
-                Some(Some(number)) => {
-                    Progress::InFlight(state.in_flight.get(number).copied().flatten())
-                }
+                Some(&Some(number)) => Progress::InFlight(number),
             };
         }
         if state.finished >= fence.value() {
             return Progress::Finished;
         }
         let first = state.in_flight.range(fence.value()..).next();
-        first.map_or(Progress::Unsubmitted, |(_, &index)| Progress::InFlight(index))
+        first.map_or(Progress::Unsubmitted, |(&number, _)| Progress::InFlight(number))
     }
 }

@@ -1,10 +1,10 @@
 //! Runs a test on a real driver, and fails it on any message from wgpu or the validation layers.
 
 use std::io::Write;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
-use millpond::Error;
 use millpond::wgpu::Wgpu;
+use millpond::{Backend, Error};
 
 pub(crate) type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -40,13 +40,21 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// Says that the test cannot run here, whatever is required.
 pub(crate) fn note_skip(why: &str) {
     let thread = std::thread::current();
-    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", thread.name().unwrap_or("a test"));
+    // One write, so that other tests' output cannot split the line.
+    let line = format!("SKIPPED {}: {why}\n", thread.name().unwrap_or("a test"));
+    let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
 fn skip(why: &str) {
     let required = std::env::var("MILLPOND_REQUIRE").unwrap_or_default();
     assert!(required.split(',').all(|name| name.trim() != "wgpu"), "required, yet skipped: {why}");
     note_skip(why);
+}
+
+fn name_once(gpu: &Wgpu) {
+    static ONCE: Once = Once::new();
+    let line = format!("wgpu tests run on: {}\n", gpu.facts().description);
+    ONCE.call_once(|| _ = std::io::stderr().write_all(line.as_bytes()));
 }
 
 /// Runs `test` on a newly opened device.
@@ -57,7 +65,7 @@ pub(crate) fn on_gpu(test: impl FnOnce(Arc<Wgpu>) -> Outcome) {
     lock(&MESSAGES).clear();
     let outcome = match Wgpu::open(0) {
         Err(Error::Unavailable(why)) => return skip(&why),
-        opened => opened.map_err(Into::into).and_then(test),
+        opened => opened.inspect(|gpu| name_once(gpu)).map_err(Into::into).and_then(test),
     };
     let messages = std::mem::take(&mut *lock(&MESSAGES));
     assert!(messages.is_empty(), "validation: {messages:#?}");

@@ -1,5 +1,6 @@
 //! Nothing overtakes a kernel, and no block is reused before its kernel has run.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -140,6 +141,39 @@ fn a_callback_of_the_user_may_free_blocks() {
         gpu.synchronize(Stream::DEFAULT)?;
         pool.trim()?;
         assert_eq!(pool.stats().reserved, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_callback_may_wait_for_the_submission_that_it_reports() {
+    on_gpu(|gpu| {
+        let pool = Pool::builder(&gpu).policy(Policy::Direct).build()?;
+        let x = Storage::from_slice(&pool, &vec![1u32; 1 << 20])?;
+        let (mut y, mut encoder) = (x.deep_copy()?, gpu.encoder()?);
+        let (from, to) = (x.bind(&encoder)?, y.bind_mut(&encoder)?);
+        add_one(&gpu, &mut encoder, (&from, &to), 16)?;
+        // wgpu calls this before the back end's own callback, and a direct pool's free waits.
+        encoder.on_submitted_work_done(move || drop((x, y)));
+        encoder.submit()?;
+        gpu.synchronize(Stream::DEFAULT)?;
+        pool.trim()?;
+        assert_eq!(pool.stats().reserved, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_callback_that_panics_inside_a_submit_leaves_fences_working() {
+    on_gpu(|gpu| {
+        let fence = gpu.record(Stream::DEFAULT)?.ok_or("there is no fence")?;
+        let encoder = gpu.encoder()?;
+        gpu.queue().on_submitted_work_done(|| panic!("a bug of the user's"));
+        let outcome = catch_unwind(AssertUnwindSafe(|| (encoder.submit(), gpu.wait(fence))));
+        assert!(outcome.is_err());
+        gpu.wait(fence)?;
+        let x = Storage::from_slice(Pool::builder(&gpu).build()?, &[3u32])?;
+        assert_eq!(x.to_vec::<u32>()?, [3]);
         Ok(())
     });
 }
