@@ -1,0 +1,76 @@
+//! A pool in the terms of Rust's allocator traits: layouts in, pointers out.
+
+use std::alloc::Layout;
+use std::ptr::NonNull;
+
+use millpond_alloc_core::{AddressTable, Block, Error, MemoryKind, Request, Result, Reuse};
+use millpond_alloc_pool::Pool;
+
+/// What a new block must hold.
+#[derive(Clone, Copy)]
+pub(crate) enum Contents {
+    Any,
+    Zeros,
+}
+
+/// The table is never locked during a call to the pool, since the pool's own use of the heap can
+/// lead back to the table.
+#[derive(Debug)]
+pub(crate) struct ByPointer {
+    pub(crate) pool: Pool,
+    blocks: AddressTable,
+}
+
+impl ByPointer {
+    /// Fails unless the host may touch a new block at once.
+    pub(crate) fn new(pool: Pool) -> Result<Self> {
+        let facts = pool.backend().facts();
+        if facts.kind != MemoryKind::Host || facts.reuse != Reuse::Immediate {
+            return Err(Error::Unsupported(format!(
+                "Rust values need plain host memory, which {} does not have; use a pool on cpu",
+                facts.name
+            )));
+        }
+        Ok(Self { pool, blocks: AddressTable::new() })
+    }
+
+    /// Takes a block of at least one byte.
+    pub(crate) fn allocate(&self, layout: Layout, contents: Contents) -> Option<NonNull<u8>> {
+        let request = Request::new(layout.size() as u64).align(layout.align() as u64);
+        let block = match contents {
+            Contents::Any => self.pool.allocate(&request),
+            Contents::Zeros => self.pool.allocate_zeroed(&request),
+        };
+        self.keep(block.ok()?)
+    }
+
+    /// Frees the block at `pointer`, and says whether there was one.
+    pub(crate) fn free(&self, pointer: *mut u8) -> bool {
+        self.blocks.remove(pointer.addr() as u64).map(|block| self.give_back(block)).is_some()
+    }
+
+    /// Says whether the block at `pointer` now suits `size` bytes; `None` if there is no such block.
+    ///
+    /// Blocks cannot shrink, so one suits a smaller size only if at most a quarter would go unused.
+    pub(crate) fn resize(&self, pointer: *mut u8, size: usize) -> Option<bool> {
+        let (mut block, size) = (self.blocks.remove(pointer.addr() as u64)?, size as u64);
+        let suits = match block.size().checked_sub(size) {
+            Some(unused) => unused <= block.size() / 4,
+            None => self.pool.grow(&mut block, size).is_ok(),
+        };
+        // Cannot be refused: the block is still live, so no other has taken its address.
+        let _ = self.blocks.insert(block);
+        Some(suits)
+    }
+
+    fn keep(&self, block: Block) -> Option<NonNull<u8>> {
+        let pointer = block.host().filter(|host| block.address() == Some(host.addr().get() as u64));
+        let kept = if pointer.is_some() { self.blocks.insert(block) } else { Err(block) };
+        kept.map_err(|block| self.give_back(block)).ok().and(pointer)
+    }
+
+    fn give_back(&self, block: Block) {
+        // Only another allocator's block is refused, and these all came from this one.
+        let _ = self.pool.deallocate(block);
+    }
+}

@@ -1,0 +1,230 @@
+//! The global allocator: large blocks from a pool, all else from another allocator.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::io::{self, Write};
+use std::panic::{self, AssertUnwindSafe};
+use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
+use std::{fmt, process};
+
+use millpond_alloc_core::{Error, Result, Stats};
+use millpond_alloc_pool::{Policy, Pool};
+
+use crate::by_pointer::{ByPointer, Contents};
+use crate::gate;
+
+/// Where glibc starts to map each block afresh. `benches/peers/host` compares other values.
+const DEFAULT_THRESHOLD: usize = 128 << 10;
+
+/// Above the size of the address table's nodes, so that freeing one never consults the table.
+const MIN_THRESHOLD: usize = 4 << 10;
+
+/// A `#[global_allocator]` that serves large blocks from a best-fit pool, on huge pages where the
+/// system has them. Small blocks, and the pool's own bookkeeping, go to the allocator `S`.
+///
+/// The pool is made at the first large request. It keeps idle pages up to a quarter of the
+/// machine's memory, and has no limit until you set one.
+///
+/// ```
+/// use millpond_alloc_host::GlobalPool;
+///
+/// #[global_allocator]
+/// static HEAP: GlobalPool = GlobalPool::new().setup(|pool| {
+///     pool.set_limit(Some(64 << 20))?;
+///     Ok(pool)
+/// });
+///
+/// fn main() {
+///     assert!(Vec::<u8>::new().try_reserve(32 << 20).is_ok());
+///     assert!(Vec::<u8>::new().try_reserve(65 << 20).is_err());
+/// }
+/// ```
+pub struct GlobalPool<S = System> {
+    small: S,
+    threshold: usize,
+    setup: fn(Pool) -> Result<Pool>,
+    large: OnceLock<Result<ByPointer, String>>,
+}
+
+impl GlobalPool {
+    /// Leaves small blocks to the system's allocator.
+    pub const fn new() -> Self {
+        Self::over(System)
+    }
+}
+
+impl Default for GlobalPool {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<S> GlobalPool<S> {
+    /// Leaves small blocks to `small`, such as mimalloc.
+    pub const fn over(small: S) -> Self {
+        Self { small, threshold: DEFAULT_THRESHOLD, setup: Ok, large: OnceLock::new() }
+    }
+
+    /// Sets the size from which a block is large. It is 128 KiB by default, and at least 4 KiB.
+    #[must_use]
+    pub const fn threshold(mut self, bytes: usize) -> Self {
+        self.threshold = if bytes < MIN_THRESHOLD { MIN_THRESHOLD } else { bytes };
+        self
+    }
+
+    /// Passes the new pool through `setup`, which may set its caps, or wrap it in a recorder or
+    /// another adaptor. Reach it later only through [`with_pool`](Self::with_pool).
+    ///
+    /// If `setup` fails or panics, the reason is printed once, and `S` serves every block.
+    #[must_use]
+    pub const fn setup(mut self, setup: fn(Pool) -> Result<Pool>) -> Self {
+        self.setup = setup;
+        self
+    }
+
+    /// The books of the large blocks. This fails only if the pool could not be made.
+    pub fn stats(&self) -> Result<Stats> {
+        self.with_pool(|pool| pool.stats())
+    }
+
+    /// Gives the pool's idle memory back to the system, and returns how many bytes that was.
+    pub fn trim(&self) -> Result<u64> {
+        self.with_pool(|pool| pool.trim())?
+    }
+
+    /// Lends out the pool, to set a cap, mark a step or take a snapshot.
+    ///
+    /// Meanwhile `S` serves all of this thread's requests, and `fork` waits. Keep no clone of the
+    /// pool: a call made from outside could wait for its own lock, for ever.
+    pub fn with_pool<R>(&self, use_pool: impl FnOnce(&Pool) -> R) -> Result<R> {
+        let large = self.large().as_ref().map_err(|why| Error::Invalid(why.clone()))?;
+        let _inside = gate::enter();
+        Ok(use_pool(&large.pool))
+    }
+
+    fn large(&self) -> &Result<ByPointer, String> {
+        self.large.get().unwrap_or_else(|| self.start())
+    }
+
+    #[cold]
+    fn start(&self) -> &Result<ByPointer, String> {
+        let mut first = false;
+        let inside = gate::enter();
+        let large = self.large.get_or_init(|| {
+            first = true;
+            let setup = self.setup;
+            let made = panic::catch_unwind(|| ByPointer::new(setup(default_pool()?)?));
+            made.unwrap_or_else(|_| Err(Error::Invalid("its setup panicked".into())))
+                .map_err(|why| format!("the global pool is off: {why}"))
+        });
+        drop(inside);
+        // Only now, since whoever has locked stderr may have been waiting for the pool.
+        if first && let Err(why) = large {
+            let _ = writeln!(io::stderr(), "millpond: {why}");
+        }
+        large
+    }
+
+    /// Takes a block from the pool, or null if it has no room. `None` leaves the request to `S`.
+    #[inline]
+    fn take(&self, layout: Layout, contents: Contents) -> Option<*mut u8> {
+        if self.is_for_pool(layout.size()) { self.take_large(layout, contents) } else { None }
+    }
+
+    #[inline]
+    fn is_for_pool(&self, size: usize) -> bool {
+        size >= self.threshold && !gate::is_inside()
+    }
+
+    #[inline(never)]
+    fn take_large(&self, layout: Layout, contents: Contents) -> Option<*mut u8> {
+        let large = self.large().as_ref().ok()?;
+        let taken = guarded(|| large.allocate(layout, contents));
+        Some(taken.map_or(ptr::null_mut(), NonNull::as_ptr))
+    }
+
+    /// The pool, if a block of `size` bytes may be in it. Size alone cannot tell that it is, since
+    /// `S` serves large requests from inside the gate.
+    #[inline]
+    fn possible_owner(&self, size: usize) -> Option<&ByPointer> {
+        if size < self.threshold { None } else { self.large.get()?.as_ref().ok() }
+    }
+}
+
+fn default_pool() -> Result<Pool> {
+    let backend = millpond_backend_cpu::open()?;
+    let max_cached = match backend.facts().total {
+        u64::MAX => 1 << 30,
+        total => total / 4,
+    };
+    Pool::builder(&backend).policy(Policy::BestFit).max_cached(max_cached).build()
+}
+
+/// Works inside the gate. A global allocator must not unwind, so a panic ends the process.
+#[inline(never)]
+fn guarded<R>(work: impl FnOnce() -> R) -> R {
+    let _inside = gate::enter();
+    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| process::abort())
+}
+
+// SAFETY: each block comes from the pool, which keeps the promises of `Allocator`, or from `S`, and
+// the table says which. A pool block's layout never falls below the threshold, so smaller ones
+// need no look-up. Nothing here unwinds.
+unsafe impl<S: GlobalAlloc> GlobalAlloc for GlobalPool<S> {
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise is passed on.
+        self.take(layout, Contents::Any).unwrap_or_else(|| unsafe { self.small.alloc(layout) })
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise is passed on.
+        let small = || unsafe { self.small.alloc_zeroed(layout) };
+        self.take(layout, Contents::Zeros).unwrap_or_else(small)
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        let large = self.possible_owner(layout.size());
+        if !large.is_some_and(|large| guarded(|| large.free(pointer))) {
+            // SAFETY: the block is ours and not the pool's, so `S` made it, with this layout.
+            unsafe { self.small.dealloc(pointer, layout) };
+        }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        let large = self.possible_owner(layout.size());
+        let resized = large.and_then(|large| guarded(|| large.resize(pointer, size)));
+        let may_stay = size >= self.threshold;
+        match resized {
+            Some(true) if may_stay => return pointer,
+            None if !self.is_for_pool(size) || self.large().is_err() => {
+                // SAFETY: the block is ours and not the pool's, so `S` made it, with this layout.
+                return unsafe { self.small.realloc(pointer, layout, size) };
+            }
+            _ => {}
+        }
+        // SAFETY: the caller promises that `size` is not zero, and makes a valid layout.
+        let moved = unsafe { self.alloc(Layout::from_size_align_unchecked(size, layout.align())) };
+        if moved.is_null() {
+            // At the limit, a block that shrinks had better stay too large than fail.
+            let stays = resized.is_some() && may_stay && size <= layout.size();
+            return if stays { pointer } else { moved };
+        }
+        // SAFETY: both blocks are live and hold that many bytes, and the old one is ours to free.
+        unsafe {
+            ptr::copy_nonoverlapping(pointer, moved, layout.size().min(size));
+            self.dealloc(pointer, layout);
+        }
+        moved
+    }
+}
+
+/// Leaves the pool out: printing it would allocate under its lock.
+impl<S> fmt::Debug for GlobalPool<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GlobalPool").field("threshold", &self.threshold).finish_non_exhaustive()
+    }
+}
