@@ -49,7 +49,8 @@ fn run(device: &Device) -> Result<(), Box<dyn Error>> {
         let group = gpu.device().create_bind_group(&wgpu::BindGroupDescriptor {
             label: None,
             layout: &pipeline.get_bind_group_layout(0),
-            entries: &[before.entry(0)?, after.entry(1)?],
+            // SAFETY: the kernel keeps to the elements, and writes only the second binding.
+            entries: &unsafe { [before.entry(0)?, after.entry(1)?] },
         });
         let mut pass = encoder.begin_compute_pass(&Default::default());
         pass.set_pipeline(&pipeline);

@@ -62,7 +62,12 @@ impl Binding {
     ///
     /// [`Error::Length`] if the range is past the device's limit; bind its
     /// [`chunks`](Self::chunks) then.
-    pub fn range(&self) -> Result<BufferBinding<'_>> {
+    ///
+    /// # Safety
+    ///
+    /// The handle reaches the whole buffer, with other owners' bytes. Use it only in this
+    /// binding's encoder, touch only its elements, and write them only if it was bound for that.
+    pub unsafe fn range(&self) -> Result<BufferBinding<'_>> {
         if self.byte_offset() + self.size > self.limit {
             return Err(Error::Length(format!(
                 "cannot bind {} at once, since the device's limit is {}; bind its `chunks`",
@@ -75,8 +80,13 @@ impl Binding {
     }
 
     /// Its [`range`](Self::range), as entry number `binding` of a bind group.
-    pub fn entry(&self, binding: u32) -> Result<BindGroupEntry<'_>> {
-        Ok(BindGroupEntry { binding, resource: BindingResource::Buffer(self.range()?) })
+    ///
+    /// # Safety
+    ///
+    /// As for [`range`](Self::range).
+    pub unsafe fn entry(&self, binding: u32) -> Result<BindGroupEntry<'_>> {
+        // SAFETY: the caller's promise is passed on.
+        Ok(BindGroupEntry { binding, resource: BindingResource::Buffer(unsafe { self.range() }?) })
     }
 
     /// Its elements in order, as bindings that each fit the device's limit. If it starts at an

@@ -32,7 +32,8 @@ fn a_view_at_byte_260_states_its_element_offset() {
         let mut y = Storage::zeros(&pool, &[5], DType::U32)?;
         let mut encoder = gpu.encoder()?;
         let (from, to) = (x.view(65..68)?.bind(&encoder)?, y.view_mut(1..4)?.bind_mut(&encoder)?);
-        assert_eq!(from.range()?.offset + 4 * from.element_offset()?, 260);
+        // SAFETY: the handle is not used.
+        assert_eq!(unsafe { from.range() }?.offset + 4 * from.element_offset()?, 260);
         assert_eq!((to.element_offset()?, to.len()), (1, 3));
         add_one(&gpu, &mut encoder, (&from, &to), 1)?;
         encoder.submit()?;
@@ -58,7 +59,8 @@ fn a_tensor_past_the_binding_limit_is_bound_in_aligned_chunks() {
 
         let mut encoder = gpu.encoder()?;
         let (from, to) = (x.bind(&encoder)?, y.bind_mut(&encoder)?);
-        assert!(matches!(from.range(), Err(Error::Length(_))));
+        // SAFETY: the handle is not used.
+        assert!(matches!(unsafe { from.range() }, Err(Error::Length(_))));
         assert_eq!(from.chunks().map(|chunk| chunk.len()).sum::<u64>(), LEN as u64);
         for (from, to) in from.chunks().zip(to.chunks()) {
             assert_eq!(from.byte_offset(), 0);
@@ -86,8 +88,10 @@ fn chunks_hold_whole_quantised_blocks() {
         assert!(matches!(view.element_offset(), Err(Error::Length(_))));
         let mut next = 18 * 15;
         for chunk in view.chunks() {
-            assert_eq!(chunk.range()?.offset % gpu.facts().alignment, 0);
-            assert_eq!(chunk.range()?.offset + chunk.byte_offset(), next);
+            // SAFETY: the handle is not used.
+            assert_eq!(unsafe { chunk.range() }?.offset % gpu.facts().alignment, 0);
+            // SAFETY: the handle is not used.
+            assert_eq!(unsafe { chunk.range() }?.offset + chunk.byte_offset(), next);
             next += chunk.len() / 32 * 18;
         }
         assert_eq!(next, x.size_bytes());

@@ -82,10 +82,12 @@ fn invalid_commands_fail_their_submit_and_the_owners_handler_stays() {
         let mut x = Storage::from_slice(&pool, &[1u32])?;
         let mut encoder = gpu.encoder()?;
         let binding = x.bind_mut(&encoder)?;
-        encoder.clear_buffer(binding.range()?.buffer, 1, Some(2));
+        // SAFETY: wgpu refuses this call, so it touches nothing.
+        encoder.clear_buffer(unsafe { binding.range() }?.buffer, 1, Some(2));
         assert!(matches!(encoder.submit(), Err(Error::Device(_))));
         assert_eq!((x.to_vec::<u32>()?, heard.load(SeqCst)), (vec![1], 0));
-        gpu.queue().write_buffer(binding.range()?.buffer, 1, &[0]);
+        // SAFETY: wgpu refuses this call, so it touches nothing.
+        gpu.queue().write_buffer(unsafe { binding.range() }?.buffer, 1, &[0]);
         assert_eq!(heard.load(SeqCst), 1);
         Ok(())
     });

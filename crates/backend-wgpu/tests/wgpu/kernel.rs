@@ -34,7 +34,8 @@ pub(crate) fn add_one(
     let group = device.create_bind_group(&wgpu::BindGroupDescriptor {
         label: None,
         layout: &pipeline.get_bind_group_layout(0),
-        entries: &[from.entry(0)?, to.entry(1)?],
+        // SAFETY: the kernel keeps to the elements, and writes only the second binding.
+        entries: &unsafe { [from.entry(0)?, to.entry(1)?] },
     });
     let mut pass = encoder.begin_compute_pass(&Default::default());
     pass.set_pipeline(&pipeline);
