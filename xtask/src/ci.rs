@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use crate::{lint, process, test};
+use crate::{lint, process, sanitize, test};
 
 pub(crate) fn run(_: &[String]) -> Result<()> {
-    process::all([lint::run(&[]), test::run(&[])])
+    process::all([lint::run(&[]), sanitize::run(&["--quick".into()]), test::run(&[])])
 }

@@ -8,6 +8,8 @@ mod bundle;
 mod ci;
 mod lint;
 mod process;
+mod sanitize;
+mod soak;
 mod test;
 
 use std::process::ExitCode;
@@ -29,7 +31,24 @@ const COMMANDS: &[Task] = &[
         run: test::run,
     },
     Task { name: "lint", arguments: "", about: "Run rustfmt, clippy and rustdoc", run: lint::run },
-    Task { name: "ci", arguments: "", about: "Run lint, then test", run: ci::run },
+    Task {
+        name: "sanitize",
+        arguments: "[--quick]",
+        about: "Run loom, AddressSanitizer and valgrind",
+        run: sanitize::run,
+    },
+    Task {
+        name: "soak",
+        arguments: "[OPERATIONS]",
+        about: "Run the soak test at length",
+        run: soak::run,
+    },
+    Task {
+        name: "ci",
+        arguments: "",
+        about: "Run lint, test and the quick sanitizers",
+        run: ci::run,
+    },
     Task {
         name: "bench",
         arguments: "[--rounds N] [--no-peer]",

@@ -83,11 +83,14 @@ impl Summary {
         for line in stdout.lines() {
             summary.read_libtest(line);
         }
+        let mut skipped = std::collections::HashSet::new();
         for line in stderr.lines() {
             if line.starts_with("SKIPPED ") {
-                // libtest has counted this test as passed.
-                summary.passed = summary.passed.saturating_sub(1);
-                summary.skipped += 1;
+                // libtest has counted this test as passed, once, however many parts it skipped.
+                if skipped.insert(line.split(": ").next()) {
+                    summary.passed = summary.passed.saturating_sub(1);
+                    summary.skipped += 1;
+                }
                 summary.notes.push(line.to_owned());
             } else if line.contains(" tests run on: ") {
                 summary.hardware.insert(line.to_owned());

@@ -90,7 +90,7 @@ impl Nodes {
 
     /// Cuts `slot` after `size` bytes. It keeps the front; the new node, with the rest, is
     /// returned in `state` and filed nowhere.
-    #[inline]
+    #[inline(always)]
     pub(super) fn split(&mut self, slot: Slot, size: u64, state: Lane) -> Slot {
         let rest = self.add();
         let front = &mut self[slot];
@@ -104,7 +104,7 @@ impl Nodes {
     }
 
     /// Makes `slot` swallow the node after it, which must be filed nowhere.
-    #[inline]
+    #[inline(always)]
     pub(super) fn absorb_next(&mut self, slot: Slot) {
         let eaten = self[slot].next;
         let Node { size, next, .. } = self[eaten];

@@ -93,6 +93,7 @@ impl<P: Placement> Engine<P> {
         {
             let lane = state.lanes.of_home(home);
             state.placement.put(slot, lane);
+            state.husks.push(block);
         } else {
             let parked = Parked { pieces: vec![piece], then, unfenced, fences };
             let made_inside = token & flag::MADE_IN_CAPTURE != 0;

@@ -69,11 +69,11 @@ impl Course {
     }
 
     #[inline(always)]
-    fn stop(&self) -> Result<Stop, PlanExit> {
+    fn stop(&self) -> Result<&Stop, PlanExit> {
         match self.stops.get(self.position) {
             Some(stop) if self.position < self.step_end => {
                 if stop.due == 0 {
-                    Ok(*stop)
+                    Ok(stop)
                 } else {
                     Err(PlanExit::LateFree)
                 }
@@ -90,9 +90,10 @@ impl Course {
         if want.size > stop.size || want.align > stop.align.into() {
             return if stop.size == 0 { Ok(None) } else { Err(PlanExit::LargerRequest) };
         }
-        self.stops[stop.until as usize].due += 1;
+        let Stop { region, offset, until, .. } = *stop;
+        self.stops[until as usize].due += 1;
         self.position += 1;
-        Ok(Some((stop.region, stop.offset, self.position as u32 - 1)))
+        Ok(Some((region, offset, self.position as u32 - 1)))
     }
 
     /// Passes a request that best fit served.
