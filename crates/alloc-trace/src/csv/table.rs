@@ -158,6 +158,10 @@ fn dialect(separator: u8) -> ReaderBuilder {
 }
 
 fn names_in(line: &[u8], separator: u8) -> Vec<String> {
+    // A header has several names, and building a parser is slow.
+    if !line.contains(&separator) {
+        return Vec::new();
+    }
     let record = dialect(separator).from_reader(line).into_byte_records().next();
     let name =
         |cell| cell::text(cell::bare(cell::trim(cell))).to_lowercase().replace([' ', '-'], "_");
