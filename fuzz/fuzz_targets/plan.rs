@@ -6,7 +6,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let signed = [body, &crc32fast::hash(body).to_le_bytes()].concat();
     for file in [bytes, &signed] {
         if let Ok(plan) = millpond::plan::Plan::read(file) {
-            assert_eq!(plan.to_bytes(), file);
+            // Not the file itself: an entry with no place has an offset that means nothing.
+            let written = plan.to_bytes();
+            let again = millpond::plan::Plan::read(&written[..]).expect("our own plan");
+            assert_eq!(again.to_bytes(), written);
         }
     }
 });
