@@ -20,6 +20,8 @@ pages! {
     adaptors "docs/adaptors.md",
     contributing "docs/contributing.md",
     devices "docs/devices.md",
+    integrations "docs/integrations.md",
+    dlpack "docs/dlpack.md",
     planning "docs/planning.md",
     pools "docs/pools.md",
     recording "docs/recording.md",

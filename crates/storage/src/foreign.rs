@@ -91,6 +91,15 @@ impl Storage {
     /// work on. Until the last handle is dropped they stay valid, and nothing else writes them,
     /// nor reads them while storage writes, except work already queued on the memory's stream.
     pub unsafe fn from_foreign(memory: ForeignMemory, dtype: DType) -> Result<Self> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { Self::foreign_bytes(memory) }.retype(dtype)
+    }
+
+    /// Storage whose length and dtype the caller has yet to set.
+    ///
+    /// # Safety
+    /// As for [`from_foreign`](Self::from_foreign).
+    pub(crate) unsafe fn foreign_bytes(memory: ForeignMemory) -> Self {
         let ForeignMemory { backend, region, stream, read_only, deleter } = memory;
         let (size, origin) =
             (region.size(), Origin::Foreign { owned: deleter.is_some(), read_only });
@@ -101,7 +110,7 @@ impl Storage {
             // SAFETY: the caller vouches for the bytes, and `Memory` keeps the region's `Arc`.
             _ => unsafe { Block::new(keeper.region.at(0), size, stream, owner, 0) },
         };
-        Self::over(Memory::new(keeper, block, origin), size, 0, DType::U8).retype(dtype)
+        Self::over(Memory::new(keeper, block, origin), size, 0, DType::U8)
     }
 }
 

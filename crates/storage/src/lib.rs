@@ -26,6 +26,8 @@ mod builder;
 #[cfg(feature = "conformance")]
 mod conformance;
 mod descriptor;
+#[cfg(feature = "dlpack")]
+pub mod dlpack;
 mod foreign;
 mod growable;
 mod heap;

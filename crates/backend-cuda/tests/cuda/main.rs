@@ -3,6 +3,7 @@
 
 mod compute;
 mod device;
+mod dlpack;
 mod graphs;
 mod pinned;
 mod streams;
