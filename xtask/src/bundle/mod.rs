@@ -55,6 +55,7 @@ pub(crate) fn run(_: &[String]) -> Result<()> {
     for backend in backends() {
         pack(backend, &programs, &folder.join("backends").join(backend.name))?;
     }
+    pack_pytorch(&folder.join("pytorch"))?;
 
     let bytes = size(&folder)?;
     println!(
@@ -90,6 +91,15 @@ fn pack(backend: &Backend, programs: &[Artifact], folder: &Path) -> Result<()> {
         copy(&bench.file, &folder.join("benchmarks").join(name))?;
     }
     Ok(())
+}
+
+/// The C library, and the script that trains a model with it.
+fn pack_pytorch(folder: &Path) -> Result<()> {
+    let built = build(&["-p", "millpond-ffi"])?;
+    let library = built.iter().find(|artifact| artifact.name == "millpond_ffi");
+    let library = library.context("cargo did not build the C library")?;
+    copy(&library.file, &folder.join("libmillpond_ffi.so"))?;
+    copy(&root().join("xtask/src/bundle/compare_pytorch.py"), &folder.join("compare_pytorch.py"))
 }
 
 fn build(arguments: &[&str]) -> Result<Vec<Artifact>> {

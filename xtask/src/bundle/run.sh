@@ -48,6 +48,20 @@ step() {
     fi
 }
 
+# Trains a model with our allocator and with PyTorch's own. Only a GPU will do.
+compare_pytorch() {
+    if [ "$driver" != gpu ]; then
+        why="this machine has no GPU"
+    elif ! command -v python3 >/dev/null; then
+        why="python3 is not installed"
+    else
+        step "cuda: PyTorch" '^' python3 pytorch/compare_pytorch.py pytorch/libmillpond_ffi.so
+        why=$(sed -n 's/^SKIPPED[^:]*: //p' "$log")
+    fi
+    [ -z "$why" ] || verdicts="$verdicts- The PyTorch comparison was SKIPPED: $why.
+"
+}
+
 [ $# -gt 0 ] || for folder in backends/*; do set -- "$@" "${folder#backends/}"; done
 for name in "$@"; do
     [ -d "backends/$name" ] || { echo "error: this bundle has no back end '$name'" >&2; exit 2; }
@@ -87,6 +101,7 @@ for name in "$@"; do
     for program in "$folder"/examples/* "$folder"/benchmarks/*; do
         [ ! -e "$program" ] || step "$name ${program#"$folder"/}" '^' "$program"
     done
+    [ "$name" != cuda ] || compare_pytorch
 done
 
 printf '\n## Summary\n\n%s- %s steps failed.\n' "$verdicts" "$failures"

@@ -1,0 +1,97 @@
+//! Compiles `program.c` against the header and the library, and runs it on the CUDA test driver.
+
+use std::io::Write;
+use std::process::Output;
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+/// Writes past libtest's capture.
+fn skip(scenario: &str, why: &str) -> Outcome<Option<Output>> {
+    std::io::stderr().write_all(format!("SKIPPED C scenario {scenario}: {why}\n").as_bytes())?;
+    Ok(None)
+}
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+fn run(scenario: &str, _settings: &str) -> Outcome<Option<Output>> {
+    skip(scenario, "the CUDA test driver needs 64-bit Linux")
+}
+
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+fn run(scenario: &str, settings: &str) -> Outcome<Option<Output>> {
+    use std::io::ErrorKind;
+    use std::os::unix::fs::symlink;
+    use std::process::Command;
+
+    let temporary = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    let (folder, name) = (temporary.path(), "libmillpond_ffi.so");
+    symlink(millpond_cuda_test_driver::harness::library(), folder.join("libcuda.so"))?;
+    symlink(std::env::current_exe()?.with_file_name(name), folder.join(name))?;
+    let compiled = Command::new("cc")
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .args(["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-Iinclude"])
+        .args(["tests/program.c", "-L"])
+        .arg(folder)
+        .args(["-lmillpond_ffi", "-lcuda", "-o"])
+        .arg(folder.join("program"))
+        .output();
+    let compiled = match compiled {
+        Err(why) if why.kind() == ErrorKind::NotFound => return skip(scenario, "there is no `cc`"),
+        compiled => compiled?,
+    };
+    assert!(compiled.status.success(), "{}", String::from_utf8_lossy(&compiled.stderr));
+    let mut program = Command::new(folder.join("program"));
+    program.arg(scenario).current_dir(folder).env_remove("MILLPOND_CUDA_TEST_SETUP");
+    Ok(Some(program.env("LD_LIBRARY_PATH", folder).env("MILLPOND_CONF", settings).output()?))
+}
+
+fn passes(scenario: &str, settings: &str) -> Outcome {
+    if let Some(Output { status, stderr, .. }) = run(scenario, settings)? {
+        assert!(status.success(), "{status}: {}", String::from_utf8_lossy(&stderr));
+    }
+    Ok(())
+}
+
+#[test]
+fn blocks_are_reused_counted_and_trimmed() -> Outcome {
+    passes("books", "")
+}
+
+#[test]
+fn a_mistake_gets_a_status_and_a_message() -> Outcome {
+    passes("mistakes", "limit=64MiB")
+}
+
+#[test]
+fn a_closed_stream_may_be_destroyed_before_its_blocks_are_freed() -> Outcome {
+    passes("streams", "")
+}
+
+#[test]
+fn a_free_waits_for_another_devices_stream() -> Outcome {
+    passes("two_devices", "")
+}
+
+#[test]
+fn marked_steps_let_a_pool_plan() -> Outcome {
+    passes("steps", "pool=planned")
+}
+
+#[test]
+fn a_bad_setting_is_named() -> Outcome {
+    passes("bad_settings", "limt=1GiB")
+}
+
+#[test]
+fn pytorchs_hooks_keep_a_recorded_block_from_early_reuse() -> Outcome {
+    passes("pytorch", "")
+}
+
+#[test]
+fn pytorch_gets_no_null_when_memory_runs_out() -> Outcome {
+    if let Some(Output { status, stderr, .. }) = run("pytorch_out_of_memory", "limit=64MiB")? {
+        let said = String::from_utf8_lossy(&stderr);
+        assert!(status.code().is_none(), "{status}: {said}");
+        assert!(said.starts_with("millpond: out of memory on cuda:0"), "{said}");
+    }
+    Ok(())
+}

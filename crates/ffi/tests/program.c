@@ -1,0 +1,203 @@
+/* Uses the library as a C program does, on the CUDA test driver. The argument names a scenario. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "millpond.h"
+
+int cuInit(unsigned flags);
+int cuDevicePrimaryCtxRetain(void **context, int device);
+int cuCtxSetCurrent(void *context);
+int cuStreamCreate(millpond_stream *stream, unsigned flags);
+int cuStreamDestroy_v2(millpond_stream stream);
+int cuStreamSynchronize(millpond_stream stream);
+int cuStreamQuery(millpond_stream stream);
+int cuStreamBeginCapture_v2(millpond_stream stream, int mode);
+int cuStreamEndCapture(millpond_stream stream, void **graph);
+int cuMemsetD8Async(uintptr_t to, unsigned char byte, size_t size, millpond_stream stream);
+int cuMemcpyDtoHAsync_v2(void *to, uintptr_t from, size_t size, millpond_stream stream);
+const char *millpond_test_driver_control(const char *command);
+
+#define MIB ((size_t)1 << 20)
+#define CHECK(condition) check(condition, #condition, __LINE__)
+#define OK(call) CHECK((call) == 0)
+#define FAILS(call, status, text) CHECK((call) == (status) && strstr(millpond_last_error(), text))
+
+static void check(int holds, const char *condition, int line) {
+    if (!holds) {
+        fprintf(stderr, "line %d: %s\nlast error: %s\n", line, condition, millpond_last_error());
+        exit(1);
+    }
+}
+
+static millpond_stats stats(int device) {
+    millpond_stats now;
+    OK(millpond_get_stats(device, &now, sizeof now));
+    CHECK(now.reserved == now.live + now.padding + now.pending + now.held + now.cached);
+    return now;
+}
+
+/* Its work runs only when it is waited for. Its device's context is left current. */
+static millpond_stream slow_stream(int device) {
+    void *context;
+    millpond_stream stream;
+    char command[64];
+    OK(cuInit(0));
+    OK(cuDevicePrimaryCtxRetain(&context, device));
+    OK(cuCtxSetCurrent(context));
+    OK(cuStreamCreate(&stream, 1));
+    snprintf(command, sizeof command, "hold %zu", (size_t)stream);
+    OK(*millpond_test_driver_control(command));
+    return stream;
+}
+
+static int first_byte(void *block, millpond_stream stream) {
+    unsigned char byte = 0;
+    OK(cuMemcpyDtoHAsync_v2(&byte, (uintptr_t)block, 1, stream));
+    OK(cuStreamSynchronize(stream));
+    return byte;
+}
+
+static void books(void) {
+    void *block, *again;
+    uint64_t released, words[20];
+    OK(millpond_alloc(0, 1000, NULL, &block));
+    CHECK(block && (uintptr_t)block % 256 == 0);
+    OK(millpond_free(block));
+    /* cudaStreamLegacy is the same stream as NULL. */
+    OK(millpond_alloc(0, 1000, (millpond_stream)1, &again));
+    CHECK(again == block);
+    OK(millpond_end_step(0));
+    millpond_stats now = stats(0);
+    CHECK(now.live == 1000 && now.active == 1 && now.allocations == 2 && now.frees == 1);
+    CHECK(now.hits == 1 && now.device_calls > 0 && now.limit == UINT64_MAX);
+    CHECK(stats(1).allocations == 0);
+
+    /* Programs that were built with a shorter struct, and with a longer one. */
+    memset(words, 0xff, sizeof words);
+    OK(millpond_get_stats(0, (millpond_stats *)words, 16));
+    CHECK(words[1] == 1000 && words[2] == UINT64_MAX);
+    OK(millpond_get_stats(0, (millpond_stats *)words, sizeof words));
+    CHECK(words[19] == 0);
+
+    OK(millpond_free(again));
+    OK(millpond_trim(0, &released));
+    CHECK(released == now.reserved && stats(0).reserved == 0 && stats(0).peak_live == 1000);
+    OK(millpond_reset_peaks(0));
+    CHECK(stats(0).peak_live == 0 && stats(0).peak_reserved == 0);
+}
+
+/* Under limit=64MiB. */
+static void mistakes(void) {
+    void *block, *other, *graph;
+    OK(*millpond_last_error());
+    OK(millpond_alloc(0, MIB, NULL, &block));
+    other = block;
+    FAILS(millpond_alloc(0, 64 * MIB, NULL, &other), MILLPOND_OUT_OF_MEMORY, "limit of 64");
+    CHECK(!other && stats(0).failures == 1 && stats(0).limit == 64 * MIB);
+    FAILS(millpond_alloc(0, SIZE_MAX, NULL, &other), MILLPOND_OUT_OF_MEMORY, "cuda:0");
+    FAILS(millpond_alloc(-1, 1, NULL, &other), MILLPOND_INVALID, "-1");
+    FAILS(millpond_alloc(9, 1, NULL, &other), MILLPOND_UNAVAILABLE, "cuda:9");
+    FAILS(millpond_alloc(0, 1, NULL, NULL), MILLPOND_INVALID, "null");
+    FAILS(millpond_get_stats(0, NULL, 8), MILLPOND_INVALID, "null");
+    FAILS(millpond_alloc(0, 1, (millpond_stream)2, &other), MILLPOND_UNSUPPORTED, "PerThread");
+    FAILS(millpond_alloc(0, 1, slow_stream(1), &other), MILLPOND_INVALID, "primary context");
+
+    millpond_stream capturing = slow_stream(0);
+    OK(cuStreamBeginCapture_v2(capturing, 0));
+    FAILS(millpond_alloc(0, 1, capturing, &other), MILLPOND_UNSUPPORTED, "graph");
+    OK(cuStreamEndCapture(capturing, &graph));
+
+    FAILS(millpond_free((char *)block + 1), MILLPOND_INVALID, "no live block");
+    OK(millpond_free(block));
+    FAILS(millpond_free(block), MILLPOND_INVALID, "no live block");
+    FAILS(millpond_record_stream(block, NULL), MILLPOND_INVALID, "no live block");
+    OK(millpond_alloc(0, 0, NULL, &block));
+    CHECK(!block);
+    OK(millpond_free(NULL));
+    CHECK(stats(0).active == 0);
+}
+
+static void streams(void) {
+    void *block, *kept;
+    millpond_stream stream = slow_stream(0);
+    OK(millpond_alloc(0, MIB, NULL, &block));
+    OK(millpond_alloc(0, MIB, stream, &kept));
+    OK(millpond_record_stream(block, stream));
+    OK(cuMemsetD8Async((uintptr_t)block, 1, MIB, stream));
+    OK(millpond_free(block));
+    CHECK(stats(0).pending == MIB);
+    OK(millpond_close_stream(stream));
+    OK(cuStreamDestroy_v2(stream));
+    OK(millpond_free(kept));
+    OK(millpond_trim(0, NULL));
+    CHECK(stats(0).reserved == 0);
+}
+
+static void two_devices(void) {
+    void *block, *theirs;
+    millpond_stream guest = slow_stream(1);
+    OK(millpond_alloc(0, MIB, NULL, &block));
+    OK(millpond_alloc(1, 2 * MIB, guest, &theirs));
+    CHECK(stats(0).live == MIB && stats(1).live == 2 * MIB);
+    OK(millpond_record_stream(block, guest));
+    OK(cuMemsetD8Async((uintptr_t)theirs, 1, MIB, guest));
+    CHECK(cuStreamQuery(guest) != 0);
+    OK(millpond_free(block));
+    OK(cuStreamQuery(guest));
+    OK(millpond_free(theirs));
+    CHECK(stats(0).live == 0 && stats(1).live == 0);
+}
+
+static void pytorch(void) {
+    millpond_stream side = slow_stream(0);
+    void *block = millpond_torch_alloc(MIB, 0, NULL);
+    OK(cuMemsetD8Async((uintptr_t)block, 1, MIB, side));
+    millpond_torch_record_stream(block, side);
+    millpond_torch_free(block, MIB, 0, NULL);
+
+    /* Were the block reused too early, the side stream's late write would land in this one. */
+    void *next = millpond_torch_alloc(MIB, 0, NULL);
+    OK(cuMemsetD8Async((uintptr_t)next, 2, MIB, NULL));
+    CHECK(first_byte(next, NULL) == 2);
+    OK(cuStreamSynchronize(side));
+    CHECK(first_byte(next, NULL) == 2);
+    millpond_torch_free(next, MIB, 0, NULL);
+
+    CHECK(!millpond_torch_alloc(0, 0, side));
+    millpond_torch_free(NULL, 0, 0, side);
+    millpond_torch_record_stream(NULL, side);
+    millpond_torch_record_stream(&side, side);
+    millpond_torch_empty_cache();
+    CHECK(stats(0).reserved == 0);
+    OK(*millpond_last_error());
+}
+
+/* Under limit=64MiB. */
+static void pytorch_out_of_memory(void) { millpond_torch_alloc(65 * MIB, 0, NULL); }
+
+/* Under pool=planned. */
+static void steps(void) {
+    for (int step = 0; step < 20; step++) {
+        void *blocks[3];
+        for (int at = 0; at < 3; at++) OK(millpond_alloc(0, (at + 1) * 4 * MIB, NULL, &blocks[at]));
+        for (int at = 0; at < 3; at++) OK(millpond_free(blocks[at]));
+        OK(millpond_end_step(0));
+    }
+    CHECK(stats(0).planned > 0);
+}
+
+/* Under limt=1GiB. */
+static void bad_settings(void) {
+    void *block;
+    FAILS(millpond_alloc(0, 1, NULL, &block), MILLPOND_INVALID, "MILLPOND_CONF: setting \"limt\"");
+}
+
+int main(int count, char **arguments) {
+    CHECK(count == 2);
+#define SCENARIO(name) if (!strcmp(arguments[1], #name)) name(); else
+    SCENARIO(books) SCENARIO(mistakes) SCENARIO(streams) SCENARIO(two_devices) SCENARIO(pytorch)
+    SCENARIO(pytorch_out_of_memory) SCENARIO(steps) SCENARIO(bad_settings) return 2;
+    OK(*millpond_test_driver_control("violations"));
+    return 0;
+}
