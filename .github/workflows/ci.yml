@@ -48,6 +48,12 @@ jobs:
       - name: Install micromamba
         if: runner.os == 'Linux'
         uses: mamba-org/setup-micromamba@v2
+      # `.ci/run` installs ruff and mypy with it.
+      - name: Install Python
+        if: runner.os == 'Linux'
+        uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
       - name: Lint and test, on the software Vulkan device
         if: runner.os == 'Linux'
         run: .ci/run
