@@ -9,8 +9,11 @@ use millpond_alloc_plan::{Plan, Step};
 use super::{Course, Planned};
 use crate::placement::{Lane, Piece, Slot, Want};
 
-/// A longer step is not planned, which bounds the recording for a program that marks none.
+/// A longer step is not planned, which bounds the recording.
 const MAX_REQUESTS: usize = 1 << 17;
+
+/// The same until a step is first marked. That one is mostly set-up, and may never end.
+const MAX_FIRST_REQUESTS: usize = 1 << 10;
 
 /// Steps in a row that may leave the plan before we start to rest between tries.
 const PATIENCE: u32 = 2;
@@ -32,6 +35,7 @@ pub(crate) struct Former(Arc<Plan>, usize, Course);
 #[derive(Debug, Default)]
 pub(super) struct Learner {
     recording: Step,
+    has_steps: bool,
     /// The slot of each recorded request while its block is live, and the way back.
     slots: Vec<Option<Slot>>,
     index_of: Vec<u32>,
@@ -51,6 +55,10 @@ pub(super) struct Learner {
 }
 
 impl Learner {
+    fn max_requests(&self) -> usize {
+        if self.has_steps { MAX_REQUESTS } else { MAX_FIRST_REQUESTS }
+    }
+
     pub(super) fn vote(&mut self, lane: Lane) {
         self.leader = match self.leader {
             (leader, lead) if leader == lane => (lane, lead.saturating_add(1)),
@@ -60,7 +68,7 @@ impl Learner {
     }
 
     pub(super) fn allocated(&mut self, piece: Piece, want: Want) {
-        if self.recording.len() <= MAX_REQUESTS {
+        if self.recording.len() <= self.max_requests() {
             let index = self.recording.allocate(want.size, want.align);
             self.slots.push(None);
             self.watch(piece.slot, index);
@@ -115,7 +123,7 @@ impl Learner {
 
     /// Takes in a finished step, and returns whether the plan should be made afresh.
     fn absorb(&mut self, mut step: Step) -> bool {
-        if step.is_empty() || step.len() > MAX_REQUESTS {
+        if step.is_empty() || step.len() > self.max_requests() {
             self.previous = Step::default();
         } else if let Some(grew) = self.widest.widen(&step) {
             self.stale |= grew;
@@ -126,6 +134,7 @@ impl Learner {
         } else {
             self.previous = step;
         }
+        self.has_steps = true;
         self.stale
     }
 }

@@ -206,6 +206,8 @@ fn a_plan_that_is_always_left_is_tried_ever_more_rarely() -> Result<()> {
 #[test]
 fn a_step_too_long_to_record_is_not_planned() -> Result<()> {
     let pool = Pool::builder(null().build()?).policy(Policy::Planned).build()?;
+    cycle(&pool, MIB)?;
+    pool.end_step();
     for _ in 0..2 {
         (0..140_000).try_for_each(|_| cycle(&pool, KIB))?;
         pool.end_step();
