@@ -20,6 +20,8 @@ mod ahead;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
+#[cfg(feature = "host")]
+pub mod host;
 mod kinds;
 mod recording;
 mod settings;
