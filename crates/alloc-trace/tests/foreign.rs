@@ -192,3 +192,16 @@ fn files_written_by_pytorch_have_their_true_peaks() {
         assert_eq!(through_snapshot(&trace).peak_live(), peak, "{name}");
     }
 }
+
+#[test]
+fn a_size_with_a_thousands_comma_is_not_read_as_two_cells() {
+    for file in [
+        "op,id,size,stream\nalloc,1,1,024\n",
+        "op,id,size,stream\nalloc,1,65,536,\n",
+        "op,id,size,stream,label\nalloc,1,65,536,0,\n",
+    ] {
+        assert_refused(file.as_bytes(), "is ambiguous");
+    }
+    assert_eq!(rows(&read("op,id,size,stream\nalloc,1,65,536\n")), ["alloc,1,65,536"]);
+    assert_eq!(rows(&read("op;id;size;stream\nalloc;1;65;536;\n")), ["alloc,1,65,536"]);
+}

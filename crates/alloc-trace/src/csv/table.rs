@@ -20,6 +20,8 @@ pub(super) struct Table<'a> {
     /// The header's names, in lower case with `_` between words.
     names: Vec<String>,
     header_line: u64,
+    /// The size column, if commas part the cells and so could cut a size in two.
+    size_column: Option<usize>,
     record: ByteRecord,
 }
 
@@ -76,7 +78,10 @@ impl<'a> Table<'a> {
                     [] => {
                         let reader = dialect(separator).from_reader(text);
                         let record = ByteRecord::new();
-                        return Ok((kind, Self { reader, names, header_line, record }));
+                        let size_column =
+                            names.iter().position(|name| name == "size" && separator == b',');
+                        let table = Self { reader, names, header_line, size_column, record };
+                        return Ok((kind, table));
                     }
                     [name] if near_miss.is_none() => {
                         let expected = required.join(", ");
@@ -139,9 +144,26 @@ impl<'a> Table<'a> {
                 );
                 return Err(Fault::at(line, cause));
             }
+            if let Some((high, low)) = self.split_size() {
+                let cause = format!(
+                    "size `{high},{low}` is ambiguous: it may be one number or two cells; \
+                     write numbers without separators or leading zeros, and no spare commas"
+                );
+                return Err(Fault::at(line, cause));
+            }
             let (unfinished, short) = (text.break_added, cells < columns);
             return Ok(Some(Cells { line, record: &self.record, unfinished, short }));
         }
+    }
+
+    /// A size such as `1,024` without quotes, whose spare cell an empty last column would hide.
+    fn split_size(&self) -> Option<(&str, &str)> {
+        let column = self.size_column?;
+        let low = self.record.get(column + 1).filter(|low| low.len() == 3)?;
+        let high = self.record.get(column)?.trim_ascii_start();
+        let odd = low[0] == b'0' || self.record.len() > self.names.len();
+        let grouped = matches!(high.len(), 1..=3) && high.iter().chain(low).all(u8::is_ascii_digit);
+        str::from_utf8(high).ok().zip(str::from_utf8(low).ok()).filter(|_| odd && grouped)
     }
 
     /// A `#` row. With a second cell it may as well be a row whose first column is free text.
