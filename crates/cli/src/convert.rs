@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use crate::table::count;
 use crate::{Status, input, output};
@@ -24,11 +24,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<Status> {
     let target = args.output.display();
     let snapshot = is_snapshot(&args.output)?;
-    let real = |path: &Path| path.canonicalize().ok();
-    ensure!(
-        real(&args.output).is_none_or(|path| Some(path) != real(&args.trace)),
-        "-o {target} would overwrite the trace"
-    );
+    input::refuse_overwrite(&args.trace, &args.output)?;
     let (_, trace) = args.input.read_trace(Some(&args.trace))?;
 
     // Half a CSV file would pass for a shorter trace, so the file gets its name once it is whole.

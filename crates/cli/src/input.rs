@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use millpond::trace::Trace;
+use same_file::Handle;
 
 use crate::output;
 use crate::progress::Reading;
@@ -31,6 +32,19 @@ impl Args {
         }
         Ok((name, trace))
     }
+}
+
+/// Refuses an output that is the trace's own file, under any name or behind standard input.
+pub(crate) fn refuse_overwrite(trace: &Path, output: &Path) -> Result<()> {
+    // Opening a named pipe just to compare it would disturb its other end.
+    let handle = |path: &Path| path.is_file().then(|| Handle::from_path(path).ok()).flatten();
+    let source = if trace == Path::new("-") { Handle::stdin().ok() } else { handle(trace) };
+    ensure!(
+        source.is_none() || source != handle(output),
+        "writing {} would overwrite the trace",
+        output.display()
+    );
+    Ok(())
 }
 
 fn open(path: Option<&Path>) -> Result<(String, Box<dyn io::Read>)> {

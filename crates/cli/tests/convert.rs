@@ -39,3 +39,18 @@ fn a_bad_output_is_refused_and_nothing_is_written() {
     }
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
 }
+
+#[test]
+fn the_trace_is_not_overwritten_through_a_hard_link_or_standard_input() {
+    let folder = tempfile::tempdir().unwrap();
+    let trace = folder.path().join("a.csv");
+    fs::write(&trace, TRACE).unwrap();
+    fs::hard_link(&trace, folder.path().join("b.csv")).unwrap();
+    for args in ["report a.csv -o b.csv", "report - -o a.csv", "convert - -o a.csv"] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_millpond"));
+        command.args(args.split(' ')).current_dir(&folder).stdin(fs::File::open(&trace).unwrap());
+        let err = String::from_utf8(command.output().unwrap().stderr).unwrap();
+        assert!(err.contains("would overwrite"), "{args}: {err}");
+        assert_eq!(fs::read_to_string(&trace).unwrap(), TRACE);
+    }
+}

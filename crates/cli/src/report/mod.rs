@@ -11,7 +11,7 @@ mod verdict;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use millpond::Bytes;
 
 use crate::{Status, input, output};
@@ -36,9 +36,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<Status> {
-    let real = |path: &Path| path.canonicalize().ok();
-    if let Some(path) = args.output.as_deref().and_then(real) {
-        ensure!(real(&args.trace) != Some(path), "the report would overwrite its own trace");
+    if let Some(path) = &args.output {
+        input::refuse_overwrite(&args.trace, path)?;
     }
     let (name, trace) = args.input.read_trace(Some(&args.trace))?;
     let limit = args.limit.map(|Bytes(limit)| limit);
