@@ -2,6 +2,9 @@
 //!
 //! Containers lie in one flat table and refer to each other by index. So a memo reference copies
 //! nothing, a cycle is harmless, and neither reading nor dropping recurses.
+//!
+//! That is why this is not `serde-pickle`, which clones a value for each reference to it and
+//! recurses. A snapshot's stacks share their frames, and a hostile file could double at each level.
 
 use std::io::{self, BufRead, ErrorKind};
 
