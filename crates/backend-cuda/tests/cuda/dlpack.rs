@@ -101,3 +101,31 @@ fn pinned_storage_is_exported_once_its_download_has_ended() -> Outcome {
     assert_eq!(unsafe { *seen.data_ptr().cast::<[u8; 64]>() }, [9; 64]);
     Ok(())
 }
+
+#[test]
+fn an_export_on_an_unknown_stream_is_refused_and_leaves_the_storage_usable() -> Outcome {
+    let _cuda = start();
+    let pool = Pool::builder(Cuda::open(0)?).build()?;
+    let storage = filled(&pool, Stream::DEFAULT, MIB, 4)?;
+    let refused = storage.into_dlpack(&[1024, 1024], Stream::new(u64::MAX)).expect_err("unknown");
+    assert!(refused.to_string().contains("not a stream of this device"), "{refused}");
+    assert!(holds(&refused.value, 4)?);
+    drop(refused);
+    pool.trim()?;
+    assert_eq!(pool.stats().reserved, 0);
+    Ok(())
+}
+
+#[test]
+fn an_import_on_an_unknown_stream_is_refused_and_leaks_nothing() -> Outcome {
+    let _cuda = start();
+    let device = Cuda::open(0)?;
+    let pool = Pool::builder(&device).build()?;
+    let tensor =
+        filled(&pool, Stream::DEFAULT, MIB, 4)?.into_dlpack(&[1024, 1024], Stream::DEFAULT)?;
+    let outcome = Storage::from_dlpack(tensor, &device, Stream::new(u64::MAX));
+    let why = outcome.err().map(|refused| refused.to_string());
+    assert_eq!(pool.stats().live, 0);
+    assert!(why.is_some_and(|why| why.contains("not a stream of this device")));
+    Ok(())
+}

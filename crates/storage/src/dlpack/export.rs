@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 use millpond_alloc_core::{Error, Result, Stream, shape_len};
 
 use super::abi::{self, ElementType, Layout, Managed, Place};
-use super::{Refused, Tensor};
+use super::{Refused, Tensor, check_stream};
 use crate::Storage;
 use crate::hold::Claim;
 
@@ -72,6 +72,7 @@ impl Storage {
     }
 
     fn hand_over(&mut self, stream: Stream, writable: bool) -> Result<()> {
+        check_stream(&**self.span()?.backend(), stream)?;
         if self.device().facts().host_access {
             self.span()?.synchronize()?;
         }

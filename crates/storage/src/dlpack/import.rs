@@ -6,7 +6,7 @@ use std::slice;
 use millpond_alloc_core::{DType, Error, Facts, Region, Result, Stream, ToBackend, shape_len};
 
 use super::abi::{self, Layout, Managed, Place};
-use super::{Refused, Tensor};
+use super::{Refused, Tensor, check_stream};
 use crate::view::misaligned;
 use crate::{ForeignMemory, Storage};
 
@@ -110,12 +110,12 @@ impl Storage {
         stream: Stream,
     ) -> Result<Self, Refused<Tensor>> {
         let device = device.to_backend();
-        let (region, dtype, read_only) = match tensor.contents(device.facts()) {
+        let checked = tensor.contents(device.facts()).and_then(|(region, dtype, read_only)| {
+            check_stream(&*device, stream)?;
+            Ok((dtype.len_for(region.size())?, region, dtype, read_only))
+        });
+        let (len, region, dtype, read_only) = match checked {
             Ok(contents) => contents,
-            Err(error) => return Err(Refused::new(error, tensor)),
-        };
-        let len = match dtype.len_for(region.size()) {
-            Ok(len) => len,
             Err(error) => return Err(Refused::new(error, tensor)),
         };
         let memory = ForeignMemory::region(device, region).stream(stream);

@@ -12,7 +12,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use millpond_alloc_core::Error;
+use millpond_alloc_core::{Backend, Error, Stream};
 
 /// Owns a `DLManagedTensorVersioned`, and calls its deleter on drop.
 #[derive(Debug)]
@@ -50,6 +50,15 @@ impl Drop for Tensor {
                 deleter(managed);
             }
         }
+    }
+}
+
+/// Refuses a stream that `device` does not have. Memory marked with it could never be freed.
+fn check_stream(device: &dyn Backend, stream: Stream) -> Result<(), Error> {
+    match device.record(stream) {
+        Err(unknown @ Error::Invalid(_)) => Err(unknown),
+        // A stream that is capturing gives no fence, but it exists.
+        _ => Ok(()),
     }
 }
 
