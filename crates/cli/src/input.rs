@@ -41,7 +41,7 @@ pub(crate) fn refuse_overwrite(trace: &Path, output: &Path) -> Result<()> {
     let source = if trace == Path::new("-") { Handle::stdin().ok() } else { handle(trace) };
     ensure!(
         source.is_none() || source != handle(output),
-        "writing {} would overwrite the trace",
+        "writing {} would overwrite the input",
         output.display()
     );
     Ok(())

@@ -92,11 +92,8 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
 
 /// Finds the usual mistakes before the search has spent its time.
 fn check_output(Args { input, output, .. }: &Args) -> Result<()> {
-    let (real, shown) = (output.canonicalize().ok(), output.display());
-    ensure!(
-        real.is_none() || real != input.canonicalize().ok(),
-        "-o {shown} would overwrite the input"
-    );
+    crate::input::refuse_overwrite(input, output)?;
+    let shown = output.display();
     ensure!(!output.is_dir(), "cannot write {shown}: it is a folder");
     let folder = output.parent().filter(|folder| !folder.as_os_str().is_empty());
     ensure!(folder.is_none_or(Path::is_dir), "cannot write {shown}: its folder does not exist");

@@ -167,7 +167,7 @@ fn bad_arguments_are_named() {
     run("replay --device abacus").assert_fails(2, &["abacus", "null-fixed"]);
     run("replay --limit lots").assert_fails(2, &["lots"]);
     replay("", "--placements p.csv").assert_fails(2, &["--pool"]);
-    replay("", "--pool direct --placements t.csv").assert_fails(2, &["overwrite the trace"]);
+    replay("", "--pool direct --placements t.csv").assert_fails(2, &["overwrite the input"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use millpond::trace::Placement;
 
 #[derive(Debug)]
@@ -17,12 +17,7 @@ pub(super) struct Placements<'a> {
 
 impl<'a> Placements<'a> {
     pub(super) fn create(path: &'a Path, trace: Option<&Path>) -> Result<Self> {
-        let real = |path: &Path| path.canonicalize().ok();
-        ensure!(
-            real(path).is_none_or(|path| Some(path) != trace.and_then(real)),
-            "--placements {} would overwrite the trace",
-            path.display()
-        );
+        trace.map(|trace| crate::input::refuse_overwrite(trace, path)).transpose()?;
         let file =
             File::create(path).with_context(|| format!("cannot create {}", path.display()))?;
         let mut file = BufWriter::new(file);
