@@ -13,7 +13,7 @@ use millpond_alloc_pool::{Policy, Pool};
 use crate::by_pointer::{ByPointer, Contents};
 use crate::gate;
 
-/// Where glibc starts to map each block afresh. `benches/peers/host` compares other values.
+/// The largest size that kept page faults near their least under candle; see `benches/peers/host`.
 const DEFAULT_THRESHOLD: usize = 128 << 10;
 
 /// Above the size of the address table's nodes, so that freeing one never consults the table.
