@@ -17,6 +17,7 @@ use crate::{Block, lock};
 /// assert_eq!(TABLE.with(address, |block| block.size()), Some(100));
 /// allocator.deallocate(TABLE.remove(address).expect("the block"))?;
 /// assert!(TABLE.remove(address).is_none());
+/// assert!(TABLE.insert(allocator.allocate(&Request::new(0))?).is_err());
 /// # Ok::<(), millpond_alloc_core::Error>(())
 /// ```
 #[derive(Debug, Default)]
@@ -48,8 +49,8 @@ impl AddressTable {
     }
 
     /// Lends out the block that starts at `address`. The table is locked meanwhile, so `use_block`
-    /// must not call it. It must also leave the block at its address.
-    pub fn with<R>(&self, address: u64, use_block: impl FnOnce(&mut Block) -> R) -> Option<R> {
-        lock(&self.0).get_mut(&address).map(use_block)
+    /// must not call it.
+    pub fn with<R>(&self, address: u64, use_block: impl FnOnce(&Block) -> R) -> Option<R> {
+        lock(&self.0).get(&address).map(use_block)
     }
 }
