@@ -57,7 +57,8 @@ millpond_status millpond_alloc(int device, size_t size, millpond_stream stream, 
 millpond_status millpond_free(void *pointer);
 
 /* Says that work on `stream` uses the block too, so that it is not reused before that work ends.
- * This orders no streams. For another device's stream, the block's free waits. */
+ * This orders no streams. NULL is the default stream of the block's own device. Another device's
+ * stream is accepted once that device has a pool, and the block's free then waits for it. */
 millpond_status millpond_record_stream(void *pointer, millpond_stream stream);
 
 /* Stops using `stream`, which may then be destroyed. Its blocks stay valid. */
