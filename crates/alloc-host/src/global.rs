@@ -76,6 +76,7 @@ impl<S> GlobalPool<S> {
     /// another adaptor. Reach it later only through [`with_pool`](Self::with_pool).
     ///
     /// If `setup` fails or panics, the reason is printed once, and `S` serves every block.
+    /// It must not call this allocator's own methods, which would wait for it.
     #[must_use]
     pub const fn setup(mut self, setup: fn(Pool) -> Result<Pool>) -> Self {
         self.setup = setup;

@@ -20,6 +20,9 @@ const RULES: [[f32; 3]; 6] = [
 /// The share by which a try may be worse, on average, and still be built on.
 const TOLERANCE: f64 = 0.01;
 
+/// Tries for each item after which a search that has stopped gaining starts again from a rule.
+const PATIENCE: usize = 8;
+
 #[derive(Debug)]
 pub(super) struct Search<'a> {
     items: &'a [Item],
@@ -29,6 +32,8 @@ pub(super) struct Search<'a> {
     skyline: Skyline<'a>,
     random: fastrand::Rng,
     tries: usize,
+    /// The least overflow since the last start, and the try that reached it.
+    record: (f64, usize),
     current: Try,
     best: Try,
 }
@@ -57,6 +62,7 @@ impl<'a> Search<'a> {
             skyline: Skyline::new(items, loads.len(), stride),
             random: fastrand::Rng::with_seed(seed),
             tries: 0,
+            record: (f64::INFINITY, 0),
             current: none.clone(),
             best: none,
         }
@@ -68,7 +74,12 @@ impl<'a> Search<'a> {
 
     /// Packs once more, and returns the best size so far.
     pub(super) fn try_again(&mut self) -> u64 {
-        let priorities = match RULES.get(self.tries) {
+        let mut rule = RULES.get(self.tries);
+        if rule.is_none() && self.tries - self.record.1 > PATIENCE * self.items.len() {
+            rule = self.random.choice(&RULES);
+            (self.current.overflow, self.record.0) = (f64::INFINITY, f64::INFINITY);
+        }
+        let priorities = match rule {
             Some(&rule) => self.by_rule(rule),
             None => self.nudged(),
         };
@@ -77,6 +88,9 @@ impl<'a> Search<'a> {
         self.skyline.pack(&priorities, &mut offsets);
         let size = regions(self.items, &offsets, self.stride).iter().sum();
         let latest = Try { overflow: self.overflow(&offsets), priorities, offsets, size };
+        if latest.overflow < self.record.0 {
+            self.record = (latest.overflow, self.tries);
+        }
         if size < self.best.size {
             self.best = latest.clone();
         }
