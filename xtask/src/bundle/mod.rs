@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use serde_json::Value;
 
 use crate::backend::{BACKENDS, Backend};
@@ -57,6 +59,7 @@ pub(crate) fn run(_: &[String]) -> Result<()> {
     }
     pack_pytorch(&folder.join("pytorch"))?;
 
+    compress(&folder.join("backends"))?;
     let bytes = size(&folder)?;
     println!(
         "{}: {:.1} MiB. Start it with `sh run.sh`.",
@@ -130,6 +133,18 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
     let folder = to.parent().map_or(Ok(()), fs::create_dir_all);
     let copied = folder.and_then(|()| fs::copy(from, to));
     copied.map(drop).with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
+}
+
+/// Gzips every file under `path`. Several programs each hold all of wgpu, and would not fit.
+fn compress(path: &Path) -> Result<()> {
+    if path.is_dir() {
+        return path.read_dir()?.try_for_each(|entry| compress(&entry?.path()));
+    }
+    let packed = path.with_added_extension("gz");
+    let mut encoder = GzEncoder::new(fs::File::create(&packed)?, Compression::default());
+    std::io::copy(&mut fs::File::open(path)?, &mut encoder)?;
+    encoder.finish()?;
+    Ok(fs::remove_file(path)?)
 }
 
 fn size(path: &Path) -> Result<u64> {
