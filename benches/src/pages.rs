@@ -19,6 +19,8 @@ pages! {
     readme "README.md",
     adaptors "docs/adaptors.md",
     contributing "docs/contributing.md",
+    #[cfg(feature = "cuda")]
+    cuda "docs/cuda.md",
     devices "docs/devices.md",
     integrations "docs/integrations.md",
     dlpack "docs/dlpack.md",
