@@ -1,6 +1,8 @@
 //! The seam between the engine and the policy that decides where blocks go.
 #![forbid(unsafe_code)]
 
+use millpond_alloc_core::Facts;
+
 use crate::best_fit::Ranges;
 use crate::size_class::Classifier;
 
@@ -13,6 +15,11 @@ pub(crate) type RegionIndex = u32;
 /// A set of free pieces that may stand in for one another, such as those freed on one stream.
 /// Pieces of different lanes never merge. The engine alone knows what each lane means.
 pub(crate) type Lane = u32;
+
+/// The largest piece on a device. With sizes this far below 2^64, sums of a few cannot overflow.
+pub(crate) fn largest_piece(facts: &Facts) -> u64 {
+    facts.max_region.min(1 << 60) / facts.alignment * facts.alignment
+}
 
 /// Bytes of a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

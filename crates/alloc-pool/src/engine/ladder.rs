@@ -125,9 +125,6 @@ impl<P: Placement> Engine<P> {
     /// work can touch goes back to the device, and the rest waits for a fence.
     pub(super) fn make_room<T>(&self, turn: &Turn<'_>, bytes: u64) -> Result<Attempt<T>> {
         let mut state = self.state();
-        if !state.is_calm() {
-            return Ok(Attempt::Short(bytes));
-        }
         let (mut idle, mut then) = (state.withdraw_idle(bytes, |s| s.is_none()), Then::Release);
         if idle.is_empty() {
             (idle, then) = (state.withdraw_idle(bytes, |stream| stream.is_some()), Then::Spare);
@@ -159,7 +156,7 @@ impl<P: Placement> Engine<P> {
     fn release_spare(&self) -> Result<()> {
         let turn = self.turn();
         let mut state = self.state();
-        if !state.is_calm() || !state.is_paged() {
+        if !state.is_paged() {
             return Ok(());
         }
         let idle = state.withdraw_idle(u64::MAX, |stream| stream.is_none());

@@ -37,7 +37,7 @@ use state::State;
 
 use crate::events::event;
 use crate::lock::{Guard, Lock};
-use crate::placement::Placement;
+use crate::placement::{Placement, largest_piece};
 use crate::size_class::Classifier;
 
 /// A block's token is its slot, and these flags for the rare blocks that need more at their free.
@@ -98,8 +98,7 @@ impl<P: Placement> Engine<P> {
         at_limit: AtLimit,
     ) -> Arc<Self> {
         let mut facts = backend.facts().clone();
-        // With sizes this far below 2^64, sums of a few of them cannot overflow.
-        facts.max_region = facts.max_region.min(1 << 60) / facts.alignment * facts.alignment;
+        facts.max_region = largest_piece(&facts);
         if P::THREAD_CACHES {
             crate::biased::prepare();
         }

@@ -145,7 +145,7 @@ impl<P: Placement> Engine<P> {
         let mut state = self.state();
         let own = state.lanes.stream(lane);
         let varies = state.placement.planned().is_some_and(|planned| planned.varies());
-        let idle = match state.is_calm() && (state.is_paged() || !varies) {
+        let idle = match state.is_paged() || !varies {
             true => state.withdraw_idle(u64::MAX, |stream| stream.is_none() || stream == own),
             false => Vec::new(),
         };

@@ -168,10 +168,7 @@ impl<P: Placement> Engine<P> {
         self.gather(&self.turn(), 2)?;
         self.drain()?;
         let turn = self.turn();
-        let mut state = self.state();
-        let idle =
-            if state.is_calm() { state.withdraw_idle(u64::MAX, |_| true) } else { Vec::new() };
-        drop(state);
+        let idle = self.state().withdraw_idle(u64::MAX, |_| true);
         self.settle(&turn, idle, Then::Release)?;
         drop(turn);
         self.drain()?;

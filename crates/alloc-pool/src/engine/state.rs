@@ -143,12 +143,16 @@ impl<P: Placement> State<P> {
         }
     }
 
-    /// Withdraws idle memory from the cached lanes whose stream `chosen` accepts.
+    /// Withdraws idle memory from the cached lanes whose stream `chosen` accepts. There is none to
+    /// be had unless the pool [is calm](Self::is_calm).
     pub(super) fn withdraw_idle(
         &mut self,
         bytes: u64,
         chosen: impl Fn(Option<Stream>) -> bool,
     ) -> Withdrawn {
+        if !self.is_calm() {
+            return Withdrawn::new();
+        }
         let lanes = &self.lanes;
         let from = |lane| lanes.is_cached(lane) && chosen(lanes.stream(lane));
         let pieces = self.placement.withdraw_idle(bytes, &from);

@@ -77,9 +77,6 @@ impl<P: Placement> Engine<P> {
     /// Gives back the empty regions that could have served `lane`, had they been large enough.
     fn shed(&self, turn: &Turn<'_>, lane: Lane) -> Result<Attempt<Piece>> {
         let mut state = self.state();
-        if !state.is_calm() {
-            return Ok(Attempt::Again);
-        }
         let own = state.lanes.stream(lane);
         let empty = state.withdraw_idle(u64::MAX, |stream| stream.is_none() || stream == own);
         drop(state);
@@ -204,12 +201,7 @@ impl<P: Placement> Engine<P> {
 
     fn move_into(&self, turn: &Turn<'_>, window: &mut Window) -> Result<()> {
         while let Some(gap) = window.next_gap() {
-            let mut state = self.state();
-            let sources = match state.is_calm() {
-                true => state.withdraw_idle(gap.size, |stream| stream.is_none()),
-                false => Vec::new(),
-            };
-            drop(state);
+            let sources = self.state().withdraw_idle(gap.size, |stream| stream.is_none());
             if sources.is_empty() {
                 break;
             }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use millpond_alloc_core::{Bytes, Error, Facts, Result};
 
+use crate::placement::largest_piece;
+
 /// A size that requests are rounded up to. Blocks of one class can stand in for each other.
 ///
 /// ```
@@ -98,7 +100,7 @@ pub(crate) struct Classifier {
 impl Classifier {
     pub(super) fn new(facts: &Facts, rounding: Rounding) -> Self {
         let alignment = facts.alignment;
-        let largest = facts.max_region.min(1 << 60) / alignment * alignment;
+        let largest = largest_piece(facts);
         let (shift, least, odd_granularity) = match rounding {
             Rounding::Pow2 { step_bits } => (step_bits + 1, alignment, 0),
             Rounding::Bucket { granularity } if granularity.is_power_of_two() => {
