@@ -24,7 +24,7 @@ macro_rules! refused {
     };
 }
 
-const CHECKS: [(&str, Check); 8] = [
+const CHECKS: [(&str, Check); 9] = [
     ("overflow", overflow),
     ("small shapes", small_shapes),
     ("dtypes and lengths", dtypes_and_lengths),
@@ -33,6 +33,7 @@ const CHECKS: [(&str, Check); 8] = [
     ("partial writes", partial_writes),
     ("copies", copies),
     ("growth", growth),
+    ("iterators", iterators),
 ];
 
 /// Checks storage on an allocator that nothing else is using, whose device holds real memory.
@@ -143,6 +144,13 @@ fn copies(pool: &Pool) -> Checked {
     let mut back = Storage::from_vec(vec![0i64; 2])?;
     back.copy_from(&there.view(1..)?.deep_copy()?)?;
     ensure!(back.as_slice::<i64>()? == [-2, 3]);
+    Ok(())
+}
+
+fn iterators(pool: &Pool) -> Checked {
+    // Enough for a device that the host cannot reach to take them in several parts.
+    let values = 0..600_001u32;
+    ensure!(Storage::from_iter(pool, values.clone())?.to_vec::<u32>()?.into_iter().eq(values));
     Ok(())
 }
 

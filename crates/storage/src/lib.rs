@@ -33,6 +33,7 @@ mod growable;
 mod heap;
 pub mod hold;
 mod memory;
+mod outputs;
 mod storage;
 mod view;
 
