@@ -6,6 +6,7 @@
 pub enum PlanError {
     /// One buffer, or its place, makes no sense.
     #[error("buffer {index} {fault}")]
+    #[non_exhaustive]
     Buffer {
         /// Which one.
         index: usize,
@@ -17,6 +18,7 @@ pub enum PlanError {
     Overlap(usize, usize),
     /// A plan file could not be written, read or believed.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     File {
         /// Which file.
         path: std::path::PathBuf,

@@ -11,7 +11,7 @@
 //! ```
 //!
 //! [`Solver`] and [`Packing`] are all that a graph compiler needs. A [`Plan`] is a packing of a
-//! program's requests in order, made from a [`Step`] or a whole [`Run`], which a pool can follow.
+//! program's requests in order, made from a [`Run`], which a pool can follow.
 #![forbid(unsafe_code)]
 
 mod error;
@@ -27,4 +27,6 @@ pub use packing::{Buffer, Packing, Place, peak_load};
 pub use plan::{Entry, Plan};
 pub use run::Run;
 pub use solve::{Progress, Solver};
+// What the planned pool learns with. It is no part of the API.
+#[doc(hidden)]
 pub use step::Step;

@@ -1,7 +1,8 @@
 //! `millpond devices`: what can be opened here.
 
 use anyhow::Result;
-use millpond::{Bytes, Device, MemoryKind, Policy};
+use millpond::kit::MemoryKind;
+use millpond::{Bytes, Device, Policy};
 use serde::Serialize;
 
 use crate::table::Table;

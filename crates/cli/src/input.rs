@@ -26,11 +26,17 @@ impl Args {
     /// Returns what to call the trace in messages, and the trace. Prints its warnings.
     pub(crate) fn read_trace(&self, path: Option<&Path>) -> Result<(String, Trace)> {
         let (name, input) = open(path)?;
-        let trace = Trace::read_device(input, &name, self.trace_device.as_deref())?;
+        let trace = self.parse(input, &name)?;
+        Ok((name, trace))
+    }
+
+    /// As `read_trace`, from an input that is already open.
+    pub(crate) fn parse(&self, input: impl io::Read, name: &str) -> Result<Trace> {
+        let trace = Trace::read_device(input, name, self.trace_device.as_deref())?;
         for warning in trace.warnings() {
             output::warn(format_args!("{name}: {warning}"));
         }
-        Ok((name, trace))
+        Ok(trace)
     }
 }
 
@@ -47,7 +53,8 @@ pub(crate) fn refuse_overwrite(trace: &Path, output: &Path) -> Result<()> {
     Ok(())
 }
 
-fn open(path: Option<&Path>) -> Result<(String, Box<dyn io::Read>)> {
+/// Returns what to call the input in messages, and its bytes.
+pub(crate) fn open(path: Option<&Path>) -> Result<(String, Box<dyn io::Read>)> {
     Ok(match path {
         None => ("vit-infer (built in)".to_owned(), Box::new(BUILT_IN)),
         Some(path) if path == Path::new("-") => {
@@ -55,7 +62,7 @@ fn open(path: Option<&Path>) -> Result<(String, Box<dyn io::Read>)> {
         }
         Some(path) => {
             let name = path.display().to_string();
-            ensure!(!path.is_dir(), "{name} is a folder, not a trace");
+            ensure!(!path.is_dir(), "{name} is a folder, not a file");
             let file = File::open(path).with_context(|| format!("cannot open {name}"))?;
             let length = file.metadata().map_or(0, |metadata| metadata.len());
             let input = Box::new(Reading::new(file, &name, length));

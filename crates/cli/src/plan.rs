@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use millpond::plan::{Buffer, Solver};
 use millpond::trace::{PackingProblem, Trace};
 use millpond::{Bytes, Device};
 
-use crate::progress::{Progress, Reading};
+use crate::progress::Progress;
 use crate::table::count;
 use crate::{Status, output};
 
@@ -24,6 +24,9 @@ const HEAD_BYTES: u64 = 1 << 20;
 pub(crate) struct Args {
     /// A trace, or a packing problem (CSV: id,lower,upper,size); `-` for standard input
     input: PathBuf,
+
+    #[command(flatten)]
+    trace: crate::input::Args,
 
     /// Where to write the plan, or the problem with an offset column
     #[arg(short, long, value_name = "PLAN")]
@@ -56,7 +59,7 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
     let began = Instant::now();
     check_output(args)?;
     let device = Device::open(&args.device)?;
-    let (name, input) = read(&args.input)?;
+    let (name, input) = read(args)?;
 
     let (progress, lower_bound) = (Progress::new(format!("planning {name}")), Cell::new(0));
     let solver = solver(args, began.elapsed()).on_progress(|now| {
@@ -100,17 +103,8 @@ fn check_output(Args { input, output, .. }: &Args) -> Result<()> {
     Ok(())
 }
 
-fn read(path: &Path) -> Result<(String, Input)> {
-    let (name, mut source): (String, Box<dyn Read>) = if path == Path::new("-") {
-        ("standard input".into(), Box::new(io::stdin().lock()))
-    } else {
-        let name = path.display().to_string();
-        ensure!(!path.is_dir(), "{name} is a folder, not a trace or a packing problem");
-        let file = File::open(path).with_context(|| format!("cannot open {name}"))?;
-        let length = file.metadata().map_or(0, |metadata| metadata.len());
-        let reading = Reading::new(file, &name, length);
-        (name, Box::new(reading))
-    };
+fn read(Args { input: path, trace, .. }: &Args) -> Result<(String, Input)> {
+    let (name, mut source) = crate::input::open(Some(path))?;
     let mut head = Vec::new();
     let peeked = source.by_ref().take(HEAD_BYTES).read_to_end(&mut head);
     peeked.with_context(|| format!("cannot read {name}"))?;
@@ -118,7 +112,7 @@ fn read(path: &Path) -> Result<(String, Input)> {
     let input = if PackingProblem::recognises(&head) {
         Input::Problem(PackingProblem::read(whole, &name)?)
     } else {
-        Input::Trace(Trace::read(whole, &name)?)
+        Input::Trace(trace.parse(whole, &name)?)
     };
     Ok((name, input))
 }
@@ -134,7 +128,7 @@ fn solver<'a>(args: &Args, reading: Duration) -> Solver<'a> {
 
 /// Like `pack`, returns what was placed and how many bytes it takes.
 fn plan(trace: &Trace, device: &Device, solver: Solver<'_>, path: &Path) -> Result<(String, u64)> {
-    let plan = millpond::plan_trace(trace, device, solver)?;
+    let plan = millpond::plan::from_trace(trace, device, solver)?;
     plan.save(path)?;
     let repeating = match plan.step(usize::MAX).len() as u64 {
         0 => "no repeating step".to_owned(),

@@ -25,6 +25,11 @@ fn a_cut_recording_passes_through_every_format_with_a_warning() {
     assert_eq!(run(folder, "convert c.csv.gz -o d.csv").0, Some(0));
     assert_eq!(fs::read_to_string(folder.join("d.csv")).unwrap(), TRACE);
     assert_eq!(fs::read_dir(folder).unwrap().count(), 4);
+
+    let (status, err) = run(folder, "plan a.csv -o p");
+    assert!(status == Some(0) && err.starts_with("warning: a.csv: line 5"), "{err}");
+    assert_eq!(run(folder, "plan b.pickle --trace-device 0 -o p").0, Some(0));
+    assert_eq!(run(folder, "plan b.pickle --trace-device 7 -o p").0, Some(2));
 }
 
 #[test]

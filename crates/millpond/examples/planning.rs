@@ -39,7 +39,7 @@ fn compare() -> Result<[Pool; 2]> {
     let device = Device::open("null-fixed")?;
     let dry_run = Recorder::to_ring(Pool::builder(Device::open("null")?).build()?, 10_000);
     train(&*dry_run, 3)?;
-    let plan = millpond::plan_trace(&dry_run.trace()?, &device, Solver::new())?;
+    let plan = millpond::plan::from_trace(&dry_run.trace()?, &device, Solver::new())?;
 
     let best_fit = Pool::builder(&device).policy(Policy::BestFit).build()?;
     let planned = Pool::builder(&device).plan(plan).build()?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Deref;
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use millpond_alloc_core::{Backend, Error, Result, ToBackend};
 use millpond_alloc_pool::Pool;
@@ -13,7 +13,10 @@ use crate::Settings;
 use crate::kinds::{self, KINDS, Kind};
 
 /// The real devices that were opened, by kind and index. They stay open until the process ends.
-static OPENED: Mutex<BTreeMap<(&str, usize), Device>> = Mutex::new(BTreeMap::new());
+fn opened() -> MutexGuard<'static, BTreeMap<(&'static str, usize), Device>> {
+    static OPENED: Mutex<BTreeMap<(&str, usize), Device>> = Mutex::new(BTreeMap::new());
+    OPENED.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// An open device. Clones share it, and it derefs to its [`Backend`].
 ///
@@ -64,9 +67,23 @@ impl Device {
         each.filter_map(|(kind, index)| Self::open_kind(kind, index).ok()).collect()
     }
 
-    /// Wraps a back end that is already open. The result has a default pool of its own.
+    /// The device of a back end that is already open, such as that of some storage or of a pool.
+    ///
+    /// If [`open`](Self::open) keeps that back end, this is the same device, with the same default
+    /// pool. Any other gets a default pool of its own.
+    ///
+    /// ```
+    /// use millpond::{DType, Device, Storage};
+    ///
+    /// let cpu = Device::open("cpu")?;
+    /// let storage = Storage::zeros(cpu.default_pool()?, &[4], DType::F32)?;
+    /// assert_eq!(Device::new(storage.device()), cpu);
+    /// # Ok::<(), millpond::Error>(())
+    /// ```
     pub fn new(backend: impl ToBackend) -> Self {
-        Self(Arc::new(Shared { backend: backend.to_backend(), default_pool: OnceLock::new() }))
+        let backend = backend.to_backend();
+        let known = opened().values().find(|open| Arc::ptr_eq(&open.0.backend, &backend)).cloned();
+        known.unwrap_or_else(|| Self(Arc::new(Shared { backend, default_pool: OnceLock::new() })))
     }
 
     /// The name that opens it.
@@ -98,7 +115,6 @@ impl Device {
         if !kind.shared {
             return (kind.open)(index).map(Self::new);
         }
-        let opened = || OPENED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(device) = opened().get(&(kind.name, index)) {
             return Ok(device.clone());
         }

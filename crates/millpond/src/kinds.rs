@@ -56,7 +56,7 @@ pub(crate) const KINDS: &[Kind] = &[
     Kind {
         name: "wgpu",
         shared: true,
-        count: millpond_backend_wgpu::Wgpu::count,
+        count: || millpond_backend_wgpu::Wgpu::count().unwrap_or(0),
         open: |index| Ok(millpond_backend_wgpu::Wgpu::open(index)?),
     },
 ];
@@ -87,7 +87,9 @@ pub(crate) fn parse(name: &str) -> Result<(&'static Kind, usize)> {
         "rocm" | "hip" => "there is no ROCm back end; AMD GPUs open as \"vulkan\"".into(),
         "metal" | "mps" => "there is no Metal back end; Apple GPUs open as \"wgpu\"".into(),
         _ if OPTIONAL.contains(&kind) => {
-            format!("this build has no {kind} back end; it has {choices}")
+            format!(
+                "this build has no {kind} back end (millpond's `{kind}` feature); it has {choices}"
+            )
         }
         _ => return Err(Error::Invalid(format!("unknown device {name:?}: choose from {choices}"))),
     };

@@ -1,28 +1,48 @@
 //! The memory layer of a tensor library: it takes memory from a device, and hands it out fast
 //! with almost no waste.
 //!
-//! Open a [`Device`] by name, and build a [`Pool`] on it:
+//! Open a [`Device`] by name, build a [`Pool`] on it, and keep each tensor in a [`Storage`]:
 //!
 //! ```
-//! use millpond::{Device, Pool, Request};
+//! use millpond::{DType, Device, Pool, Storage};
 //!
 //! let pool = Pool::builder(Device::open("cpu")?).limit(1 << 30).build()?;
-//! let block = pool.allocate(&Request::new(1 << 20).label("weights"))?;
-//! assert_eq!(pool.stats().live, 1 << 20);
-//! pool.deallocate(block)?;
+//! let weights = Storage::from_slice(&pool, &[1.0f32, 2.0, 3.0, 4.0])?;
+//! let out = Storage::zeros(&pool, &[8, 512], DType::F16)?;
+//! assert_eq!(weights.view(2..)?.to_vec::<f32>()?, [3.0, 4.0]);
+//! assert_eq!(pool.stats().live, 16 + out.size_bytes());
 //! # Ok::<(), millpond::Error>(())
 //! ```
 //!
-//! [`trace`] reads, writes and replays allocation traces. To bring a device of your own,
-//! implement [`Backend`].
+//! | To | See |
+//! |---|---|
+//! | Hold elements | [`Storage`], [`View`], [`ViewMut`], [`DType`], [`GrowableBuffer`] |
+//! | Choose and bound a pool | [`PoolBuilder`], [`Policy`], [`Settings`] |
+//! | Call a pool | [`Allocator`], which a [`Pool`] derefs to; [`Stats`], [`Request`] |
+//! | Find leaks and stray writes | [`Tracking`], [`Debugging`], [`debug`] |
+//! | Test with no memory | [`NullDevice`], [`null`] |
+//! | Write a back end or an allocator | [`Backend`], [`Allocator`], [`kit`] |
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda`, `vulkan`, `wgpu` | That kind of device, and the module of the same name |
+//! | `trace` (default) | Recording, reading and replaying traces, and planning from one |
+//! | `dlpack` | Export and import of DLPack tensors |
+//! | `host` | A pool as the global allocator, or under a collection |
+//! | `serde` | `Serialize` and `Deserialize` for [`Stats`] |
+//! | `tracing` | An event for each allocation, free, miss and failure |
+//! | `conformance` | The suites that a back end or an allocator must pass |
 
-mod ahead;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
 #[cfg(feature = "host")]
 pub mod host;
 mod kinds;
+pub mod plan;
+#[cfg(feature = "trace")]
 mod recording;
 mod settings;
 #[cfg(feature = "vulkan")]
@@ -30,15 +50,58 @@ pub mod vulkan;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
 
-pub use ahead::plan_trace;
 pub use device::Device;
-pub use millpond_alloc_core::*;
-#[doc(inline)]
-pub use millpond_alloc_plan as plan;
-pub use millpond_alloc_pool::*;
+/// The crate whose `f16` and `bf16` are [elements](Element).
+pub use half;
+pub use millpond_alloc_core::{
+    AllocGuard, Allocator, Backend, Block, Bytes, Capture, DType, Debugging, Direct, Element,
+    Error, Fence, Label, NullDevice, OutOfMemory, Quantized, Request, Result, SIMD_ALIGN, Stats,
+    Stream, ToAllocator, ToBackend, Tracking, null, shape_len,
+};
+pub use millpond_alloc_pool::{Policy, Pool, PoolBuilder};
+#[cfg(feature = "trace")]
 #[doc(inline)]
 pub use millpond_alloc_trace as trace;
 #[doc(inline)]
 pub use millpond_backend_cpu as cpu;
-pub use millpond_storage::*;
+#[cfg(feature = "dlpack")]
+pub use millpond_storage::dlpack;
+pub use millpond_storage::{
+    AnyBuffer, Buffer, Descriptor, ForeignMemory, GrowableBuffer, Growth, HostBuffer, Storage,
+    StorageBuilder, View, ViewMut, hold,
+};
 pub use settings::{Amount, Settings};
+
+#[cfg(feature = "conformance")]
+#[doc(hidden)]
+pub use conformance::check_storage;
+#[doc(hidden)]
+pub use kit::AddressTable;
+
+/// What [`Tracking`], [`Debugging`], [`Stats`] and [snapshots](Allocator::snapshot) report.
+pub mod debug {
+    pub use millpond_alloc_core::{
+        Extent, ExtentState, Leak, LeakReport, PlanExit, RegionMap, Snapshot, TrackingBuilder,
+        Violation,
+    };
+}
+
+/// The parts that a [`Backend`], an [`Allocator`] or a wrapper for kernels is written with.
+pub mod kit {
+    pub use millpond_alloc_core::{
+        AddressTable, Books, CaptureId, Facts, ForeignBlock, Location, MemoryKind, Owner, Paging,
+        Region, Reuse, Span, SpanMut,
+    };
+    pub use millpond_alloc_pool::SizeClass;
+}
+
+/// The suites that every back end and allocator must pass.
+#[cfg(feature = "conformance")]
+pub mod conformance {
+    pub use millpond_alloc_core::conformance::*;
+    pub use millpond_storage::check_storage;
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}

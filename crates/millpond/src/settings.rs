@@ -121,6 +121,9 @@ impl Settings {
     pub fn pool(&self, device: impl ToBackend) -> Result<Pool> {
         let pool = self.builder(device)?.build()?;
         match (&self.record, self.record_last) {
+            #[cfg(not(feature = "trace"))]
+            (Some(_), _) => Err(in_key("record", "this build lacks millpond's `trace` feature")),
+            #[cfg(feature = "trace")]
             (Some(path), last) => crate::recording::wrap(pool, path, last)
                 .map_err(|why| in_key("record", format_args!("{}: {why}", path.display()))),
             (None, Some(_)) => Err(in_key("record_last", "it needs record=FILE beside it")),

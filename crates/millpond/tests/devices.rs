@@ -64,6 +64,8 @@ fn falling_back_gives_the_reason_and_hides_no_typo() -> Result<()> {
 fn a_device_has_one_default_pool() -> Result<()> {
     let block = AllocGuard::new(Device::open("cpu")?.default_pool()?, &Request::new(1234))?;
     assert_eq!(Device::open("cpu:0")?.default_pool()?.stats().live, block.size());
+    let found = Device::new(Device::open("cpu")?.default_pool()?.backend());
+    assert_eq!(found.default_pool()?.stats().live, block.size());
     assert_eq!(Device::open("null")?.default_pool()?.stats().reserved, 0);
     Ok(())
 }

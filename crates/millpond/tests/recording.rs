@@ -3,10 +3,9 @@
 
 use std::path::{Path, PathBuf};
 
+use millpond::debug::ExtentState;
 use millpond::trace::{Event, Meter, Recorder, Replay, Trace};
-use millpond::{
-    Allocator, Capture, Device, ExtentState, NullDevice, Policy, Pool, Request, Settings, Stream,
-};
+use millpond::{Allocator, Capture, Device, NullDevice, Policy, Pool, Request, Settings, Stream};
 
 const MIB: u64 = 1 << 20;
 

@@ -7,9 +7,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
+use millpond::kit::MemoryKind;
 use millpond::plan::Plan;
 use millpond::trace::{Meter, Replay, Trace};
-use millpond::{Bytes, Device, Error, MemoryKind, NullDevice, Policy, Pool};
+use millpond::{Bytes, Device, Error, NullDevice, Policy, Pool};
 
 use crate::progress::Progress;
 use crate::{Status, input, output};

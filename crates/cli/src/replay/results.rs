@@ -1,7 +1,8 @@
 //! A replay's figures, as JSON for programs and as a table for people.
 
+use millpond::kit::MemoryKind;
 use millpond::trace::{Figures, ReplayError, Report, Trace};
-use millpond::{Bytes, Device, MemoryKind, Policy};
+use millpond::{Bytes, Device, Policy};
 use serde::Serialize;
 
 use super::Args;

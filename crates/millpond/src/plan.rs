@@ -1,9 +1,12 @@
-//! Planning ahead, from a trace.
+//! Working out offsets ahead of time: a [`Solver`] for known lifetimes, and the [`Plan`] that a
+//! planned pool follows.
 
-use std::collections::HashMap;
-
+#[cfg(feature = "trace")]
 use millpond_alloc_core::ToBackend;
-use millpond_alloc_plan::{Plan, PlanError, Run, Solver};
+pub use millpond_alloc_plan::{
+    Buffer, Entry, Packing, Place, Plan, PlanError, Progress, Run, Solver, peak_load,
+};
+#[cfg(feature = "trace")]
 use millpond_alloc_trace::{Event, Trace};
 
 /// Plans a whole run, set-up included, for [`PoolBuilder::plan`](crate::PoolBuilder::plan).
@@ -16,7 +19,7 @@ use millpond_alloc_trace::{Event, Trace};
 ///
 /// let trace = Trace::read("op,id,size\nalloc,1,512\nfree,1,\nalloc,2,256\n".as_bytes(), "run")?;
 /// let device = Device::open("null")?;
-/// let plan = millpond::plan_trace(&trace, &device, Solver::new())?;
+/// let plan = millpond::plan::from_trace(&trace, &device, Solver::new())?;
 /// assert_eq!(plan.size(), 512);
 /// let pool = Pool::builder(device).plan(plan).build()?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -25,14 +28,15 @@ use millpond_alloc_trace::{Event, Trace};
 /// # Errors
 ///
 /// If a request is larger than the device's largest region, or there are too many.
-pub fn plan_trace(
+#[cfg(feature = "trace")]
+pub fn from_trace(
     trace: &Trace,
     device: impl ToBackend,
     solver: Solver<'_>,
 ) -> Result<Plan, PlanError> {
     let device = device.to_backend();
     let (facts, paged) = (device.facts(), device.paging().is_some());
-    let (mut run, mut live, mut stream) = (Run::default(), HashMap::new(), None);
+    let (mut run, mut live, mut stream) = (Run::default(), std::collections::HashMap::new(), None);
     for event in trace.events() {
         match event {
             // Without paging, a pool keeps these in regions of their own.
