@@ -1,17 +1,19 @@
 //! Making and dropping `Storage`, beside the bare cache hit under it and the system allocator.
 
+use std::alloc::System;
 use std::hint::black_box;
 
 use anyhow::Result;
 use criterion::Criterion;
 use millpond::{Bytes, DType, Device, Policy, Pool, Storage};
-use millpond_benches::{Subject, SystemAllocator};
+use millpond_benches::{Malloc, Subject};
 
 fn main() -> Result<()> {
     let mut criterion = Criterion::default().configure_from_args();
+    let system = Malloc::new(System, 1);
     for size in [64 << 10, 4 << 20] {
         let mut group = criterion.benchmark_group(format!("storage/{}", Bytes(size)));
-        group.bench_function("system", |bencher| bencher.iter(|| cycle(&SystemAllocator, size)));
+        group.bench_function("system", |bencher| bencher.iter(|| cycle(&system, size)));
         for policy in Policy::all() {
             let pool = Pool::builder(Device::open("cpu")?).policy(policy).build()?;
             group.bench_function(format!("{policy}/block"), |bencher| {

@@ -1,22 +1,23 @@
 //! Patterns of allocation, and how they are timed on one thread or several.
 
 use std::hint::black_box;
-use std::sync::Barrier;
-use std::time::{Duration, Instant};
-use std::{fmt, panic, thread};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+use std::{fmt, iter};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use millpond_alloc_core::Bytes;
 
-use crate::Subject;
+use crate::churn::SCRIPT_LENGTH;
+use crate::team::{Effort, Member, together};
+use crate::{Churn, Subject};
 
-const LIVE_BLOCKS: usize = 1000;
-/// Mixed sizes run from 256 B to 16 MiB.
-const SIZE_POWERS: std::ops::Range<f64> = 8.0..24.0;
-/// Replacements drawn ahead, to keep the generator out of the timing. They repeat after this many.
-const SCRIPT_LENGTH: usize = 1 << 14;
+/// Pairs between two meetings of the threads.
+const LAP: u64 = 1024;
+/// Blocks handed over at a time. Two batches are under way, which a default bucket pool can cache.
+const BATCH: u64 = 32;
 
-/// A pattern of allocation. One iteration is one allocation and one free; no byte is touched.
+/// A pattern of allocation, counted in pairs of one allocation and one free. No byte is touched.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Workload {
@@ -25,6 +26,9 @@ pub enum Workload {
     /// Keeps 1,000 blocks of 256 B to 16 MiB live, and replaces one at random. Sizes are spread
     /// evenly over the powers of two, so each thread holds about 1.4 GiB.
     Mixed,
+    /// One of two threads allocates a batch of blocks of this many bytes, while the other frees
+    /// the batch before.
+    HandOver(u64),
 }
 
 impl Workload {
@@ -32,26 +36,43 @@ impl Workload {
     pub const ALL: [Self; 4] =
         [Self::Fixed(256), Self::Fixed(64 << 10), Self::Fixed(4 << 20), Self::Mixed];
 
-    /// Runs `iterations` on each of `threads` threads at once, and returns the slowest one's time.
-    /// Setting up and clearing away are not timed.
-    pub fn time<S>(self, subject: &S, threads: usize, iterations: u64) -> Result<Duration>
+    /// The time in which each of `threads` threads, all at once, goes through `pairs`. Setting up
+    /// and clearing away are not timed.
+    pub fn time<S>(self, subject: &S, threads: usize, pairs: u64) -> Result<Duration>
     where
         S: Subject + ?Sized,
     {
-        let start = &Barrier::new(threads);
-        let work = move |seed| match self {
-            Self::Fixed(size) => fixed(subject, size, iterations, start),
-            Self::Mixed => mixed(subject, seed, iterations, start),
-        };
-        // Even one thread is spawned: glibc skips its locks until a process has a second thread,
-        // which would make a result depend on what ran before it.
-        thread::scope(|scope| {
-            let workers: Vec<_> =
-                (0..threads as u64).map(|seed| scope.spawn(move || work(seed))).collect();
-            workers.into_iter().try_fold(Duration::ZERO, |slowest, worker| {
-                Ok(slowest.max(worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?))
-            })
-        })
+        self.run(subject, threads, pairs, Effort::Once)
+    }
+
+    /// Nanoseconds for a pair, in the best of a few samples. Each sample goes once through all the
+    /// mixed sizes, so it cannot miss a cost that comes seldom.
+    pub(crate) fn best<S: Subject + ?Sized>(self, subject: &S, threads: usize) -> Result<f64> {
+        let pairs = SCRIPT_LENGTH as u64;
+        Ok(self.run(subject, threads, pairs, Effort::Best)?.as_secs_f64() * 1e9 / pairs as f64)
+    }
+
+    fn run<S>(self, subject: &S, threads: usize, pairs: u64, effort: Effort) -> Result<Duration>
+    where
+        S: Subject + ?Sized,
+    {
+        ensure!(threads > 0, "a workload needs a thread");
+        match self {
+            Self::Fixed(size) => together(threads, |member| {
+                member.time(effort, |member| laps(member, pairs, LAP, |n| fixed(subject, size, n)))
+            }),
+            Self::Mixed => together(threads, |member| {
+                let mut churn = Churn::new(subject, 1000, 256..16 << 20, member.index);
+                churn.fill()?;
+                let time =
+                    member.time(effort, |member| laps(member, pairs, LAP, |n| churn.replace(n)))?;
+                churn.finish().map(|()| time)
+            }),
+            Self::HandOver(size) => {
+                ensure!(threads == 2, "a hand-over takes two threads, not {threads}");
+                hand_over(subject, size, pairs, effort)
+            }
+        }
     }
 }
 
@@ -60,69 +81,109 @@ impl fmt::Display for Workload {
         match *self {
             Self::Fixed(size) => Bytes(size).fmt(f),
             Self::Mixed => f.write_str("mixed"),
+            Self::HandOver(size) => write!(f, "{} handed over", Bytes(size)),
         }
     }
 }
 
-fn fixed<S>(subject: &S, size: u64, iterations: u64, start: &Barrier) -> Result<Duration>
-where
-    S: Subject + ?Sized,
-{
-    start.wait();
-    let began = Instant::now();
-    for _ in 0..iterations {
-        subject.give_back(black_box(subject.take(black_box(size))?))?;
+/// Does `pairs` in runs of `length`. The threads meet after each, so none can run alone for long.
+fn laps(
+    member: &mut Member<'_>,
+    pairs: u64,
+    length: u64,
+    mut lap: impl FnMut(u64) -> Result<()>,
+) -> Result<()> {
+    for done in (0..pairs).step_by(length as usize) {
+        lap(length.min(pairs - done))?;
+        member.meet()?;
     }
-    Ok(began.elapsed())
+    Ok(())
 }
 
-fn mixed<S>(subject: &S, seed: u64, iterations: u64, start: &Barrier) -> Result<Duration>
+fn fixed<S: Subject + ?Sized>(subject: &S, size: u64, pairs: u64) -> Result<()> {
+    for _ in 0..pairs {
+        let block = subject.take(black_box(size))?;
+        black_box(&block);
+        subject.give_back(block)?;
+    }
+    Ok(())
+}
+
+/// A batch of blocks. The threads swap trays at each meeting, so the lock is never contended.
+#[repr(align(128))]
+struct Tray<B>(Mutex<Vec<B>>);
+
+fn hand_over<S>(subject: &S, size: u64, pairs: u64, effort: Effort) -> Result<Duration>
 where
     S: Subject + ?Sized,
 {
-    let mut random = fastrand::Rng::with_seed(seed);
-    let mut draw = || {
-        let power = SIZE_POWERS.start + random.f64() * (SIZE_POWERS.end - SIZE_POWERS.start);
-        (random.usize(..LIVE_BLOCKS), power.exp2() as u64)
+    let trays = [(); 2].map(|()| Tray(Mutex::new(Vec::with_capacity(BATCH as usize))));
+    let tray =
+        |turn: u64| trays[turn as usize % 2].0.lock().unwrap_or_else(PoisonError::into_inner);
+    let empty = |turn| tray(turn).drain(..).try_for_each(|block| subject.give_back(block));
+    let fill = |turn, blocks: u64| {
+        let mut tray = tray(turn);
+        iter::repeat_n(size, blocks as usize)
+            .try_for_each(|size| subject.take(size).map(|block| tray.push(block)))
     };
-    let script: Vec<(usize, u64)> = (0..SCRIPT_LENGTH).map(|_| draw()).collect();
-    let live: Result<Vec<_>> = (0..LIVE_BLOCKS).map(|_| subject.take(draw().1)).collect();
-    // Reached even after a failure, or the other threads would wait for ever.
-    start.wait();
-    let mut live = live?;
-
-    let began = Instant::now();
-    for (_, &(victim, size)) in (0..iterations).zip(script.iter().cycle()) {
-        subject.give_back(live.swap_remove(victim))?;
-        live.push(black_box(subject.take(size)?));
-    }
-    let elapsed = began.elapsed();
-
-    live.into_iter().try_for_each(|block| subject.give_back(block))?;
-    Ok(elapsed)
+    let time = together(2, |member| {
+        let (takes, mut turn) = (member.index == 0, member.index);
+        member.time(effort, |member| {
+            laps(member, pairs, BATCH, |blocks| {
+                turn += 1;
+                if takes { fill(turn, blocks) } else { empty(turn) }
+            })
+        })
+    })?;
+    (0..2).try_for_each(empty).map(|()| time)
 }
 
 #[cfg(test)]
 mod tests {
-    use millpond_alloc_core::{Allocator, Direct, NullDevice};
+    use std::thread::{self, ThreadId};
+
+    use millpond_alloc_core::{Allocator, Direct, NullDevice, Stats};
 
     use super::*;
 
-    #[test]
-    fn mixed_holds_its_live_set_and_then_frees_it() {
+    fn stats_after(workload: Workload, threads: usize, pairs: u64) -> Stats {
         let direct = Direct::new(NullDevice::builder().build().unwrap());
         let subject: &dyn Allocator = &*direct;
-        Workload::Mixed.time(subject, 1, 500).unwrap();
-        let stats = subject.stats();
-        assert_eq!((stats.allocations, stats.live), (1500, 0));
+        workload.time(subject, threads, pairs).unwrap();
+        subject.stats()
+    }
+
+    #[test]
+    fn mixed_holds_its_live_set_and_then_frees_it() {
+        let stats = stats_after(Workload::Mixed, 1, 20_000);
+        assert_eq!((stats.allocations, stats.live), (21_000, 0));
         assert!((1 << 30..2 << 30).contains(&stats.peak_live), "{stats}");
     }
 
     #[test]
-    fn every_thread_runs_every_iteration() {
-        let direct = Direct::new(NullDevice::builder().build().unwrap());
-        let subject: &dyn Allocator = &*direct;
-        Workload::Fixed(256).time(subject, 2, 500).unwrap();
-        assert_eq!((subject.stats().allocations, subject.stats().live), (1000, 0));
+    fn every_thread_runs_every_pair() {
+        let stats = stats_after(Workload::Fixed(256), 2, 1500);
+        assert_eq!((stats.allocations, stats.live), (3000, 0));
+    }
+
+    #[test]
+    fn a_hand_over_frees_all_but_its_last_batch_on_the_other_thread() {
+        struct Crossings(Mutex<u64>);
+        impl Subject for Crossings {
+            type Block = ThreadId;
+
+            fn take(&self, _: u64) -> Result<ThreadId> {
+                Ok(thread::current().id())
+            }
+
+            fn give_back(&self, taker: ThreadId) -> Result<()> {
+                *self.0.lock().unwrap() += u64::from(taker != thread::current().id());
+                Ok(())
+            }
+        }
+        let subject = Crossings(Mutex::new(0));
+        Workload::HandOver(256).time(&subject, 2, 10 * BATCH).unwrap();
+        assert_eq!(*subject.0.lock().unwrap(), 9 * BATCH);
+        assert_eq!(stats_after(Workload::HandOver(256), 2, 100).live, 0);
     }
 }

@@ -1,15 +1,13 @@
 //! The host's time to allocate and free, in simple patterns and in recorded traces.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use millpond::trace::{Event, Trace};
+use millpond::trace::Trace;
 use millpond::{Backend, Bytes, Pool};
 use millpond_backend_cuda::Cuda;
-use millpond_benches::{Subject, Workload};
+use millpond_benches::{Script, Subject, Workload};
 
 use crate::rivals::{MemAlloc, MemAllocAsync};
 use crate::{ROUNDS, seconds_each};
@@ -29,46 +27,14 @@ impl Job for Workload {
     }
 }
 
-/// A trace's allocations and frees on one stream: a slot, and a size to take or `None` to free.
-struct Script {
-    steps: Vec<(usize, Option<u64>)>,
-    slots: usize,
-}
-
-impl Script {
-    fn of(trace: &Trace) -> Self {
-        let mut slots = HashMap::new();
-        let steps = trace.events().filter_map(|event| {
-            let (id, size) = match event {
-                Event::Alloc { id, demand } => (id, Some(demand.size)),
-                Event::Free { id } => (id, None),
-                _ => return None,
-            };
-            let next = slots.len();
-            Some((*slots.entry(id).or_insert(next), size))
-        });
-        Self { steps: steps.collect(), slots: slots.len() }
-    }
-}
-
 impl Job for Script {
     fn nanoseconds<S: Subject + ?Sized>(&self, subject: &S, device: &Cuda) -> Result<f64> {
-        let mut live: Vec<Option<S::Block>> = (0..self.slots).map(|_| None).collect();
-        let mut best = Duration::MAX;
+        let mut best = f64::INFINITY;
         for _ in 0..ROUNDS {
-            let began = Instant::now();
-            for &(slot, size) in &self.steps {
-                match size {
-                    Some(size) => live[slot] = Some(subject.take(size)?),
-                    None => subject.give_back(live[slot].take().context("a free of nothing")?)?,
-                }
-            }
-            best = best.min(began.elapsed());
-            let mut left = live.iter_mut().filter_map(Option::take);
-            left.try_for_each(|block| subject.give_back(block))?;
+            best = best.min(self.play(subject)?);
             device.context().synchronize()?;
         }
-        Ok(best.as_secs_f64() * 1e9 / self.steps.len() as f64)
+        Ok(best)
     }
 }
 

@@ -1,154 +1,142 @@
-//! `cargo xtask bench`: the best-fit pool beside PyTorch's real caching allocator, on every trace.
+//! `cargo xtask bench`: measures millpond beside its peers, and prints Markdown tables.
+//!
+//! A part is a module with a `run` function, and a row in `PARTS`. It names its subjects and its
+//! jobs; every measurement is a process of its own, which prints one line of JSON.
 
-mod replay;
-mod report;
-mod steps;
-mod targets;
+mod cpu;
+mod program;
+mod results;
+mod scale;
+mod table;
+mod threads;
+mod traces;
 
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use self::replay::{Millpond, PyTorch, Run};
+use self::program::{Entrant, Programs, Subject};
 use crate::process::root;
 
-/// All that was measured on one trace.
-#[derive(Debug)]
-struct Row {
-    trace: String,
-    steps_repeat: bool,
-    /// On the null device that pages.
-    ours: Side,
-    /// On the null device that has only whole regions.
-    ours_fixed: Run,
-    peer: Option<Peer>,
+const PAGE: &str = "docs/benchmarks.md";
+
+struct Part {
+    name: &'static str,
+    rounds: u32,
+    /// Measures, and returns the tables.
+    run: fn(&mut Bench) -> Result<String>,
 }
 
-#[derive(Debug)]
-struct Peer {
-    default: Side,
-    expandable: Side,
+const PARTS: [Part; 4] = [
+    Part { name: "traces", rounds: 7, run: traces::run },
+    Part { name: "cpu", rounds: 10, run: cpu::run },
+    Part { name: "threads", rounds: 30, run: threads::run },
+    Part { name: "scale", rounds: 3, run: scale::run },
+];
+
+/// What a part is given.
+#[derive(Default)]
+struct Bench {
+    rounds: u32,
+    /// Words that choose subjects, in lower case. With none, all are measured.
+    only: Vec<String>,
+    write: bool,
+    programs: Programs,
+    /// What the current part left out, and why.
+    skipped: Vec<String>,
 }
 
-/// One allocator on one trace.
-#[derive(Debug)]
-struct Side {
-    /// The fastest round with no limit.
-    run: Run,
-    /// Whether it finishes in 1.01 x peak live.
-    fits: bool,
-}
-
-impl Row {
-    /// How many times faster we are than PyTorch's faster mode.
-    fn speed_up(&self) -> Option<f64> {
-        let peer = self.peer.as_ref()?;
-        let faster = peer.default.run.ns_per_event.min(peer.expandable.run.ns_per_event);
-        Some(faster / self.ours.run.ns_per_event)
+impl Bench {
+    /// Builds the subjects that were asked for, and notes each peer that cannot run here.
+    fn enter(&mut self, subjects: &[Subject]) -> Result<Vec<Entrant>> {
+        let mut entrants = Vec::new();
+        for &subject in subjects {
+            if self.only.is_empty() || self.only.iter().any(|word| subject.answers_to(word)) {
+                match self.programs.prepare(subject.program)? {
+                    Ok(file) => entrants.push(Entrant { subject, file }),
+                    Err(why) => self.skipped.push(format!("{}: {why}", subject.name)),
+                }
+            }
+        }
+        Ok(entrants)
     }
-}
 
-impl Side {
-    /// Takes the first round. `replay` is given a limit, and returns `None` if it does not fit.
-    fn measure(replay: impl Fn(Option<u64>) -> Result<Option<Run>>) -> Result<Self> {
-        let run = finished(replay(None)?)?;
-        let fits = replay(Some(run.peak_live + run.peak_live / 100))?.is_some();
-        Ok(Self { run, fits })
+    fn image_folder(&self) -> PathBuf {
+        root().join(if self.write { "docs/images" } else { "target/bench" })
     }
 }
 
 pub(crate) fn run(arguments: &[String]) -> Result<()> {
-    let (mut rounds, mut with_peer) = (3, true);
+    let (mut bench, mut rounds, mut chosen) = (Bench::default(), None, Vec::new());
     let mut arguments = arguments.iter();
     while let Some(argument) = arguments.next() {
         match argument.as_str() {
             "--rounds" => {
                 let number = arguments.next().and_then(|number| number.parse::<u32>().ok());
-                rounds = number.filter(|&n| n > 0).context("--rounds takes a number above 0")?;
+                rounds =
+                    Some(number.filter(|&n| n > 0).context("--rounds takes a number above 0")?);
             }
-            "--no-peer" => with_peer = false,
-            _ => bail!("`bench` takes --rounds N and --no-peer, not `{argument}`"),
+            "--only" => {
+                let words =
+                    arguments.next().context("--only takes names, as in best-fit,pytorch")?;
+                bench.only.extend(words.split(',').map(str::to_lowercase));
+            }
+            "--write" => bench.write = true,
+            name => match PARTS.iter().find(|part| part.name == name) {
+                Some(part) => chosen.push(part),
+                None => bail!(
+                    "`bench` takes {}, --rounds N, --only NAMES and --write, not `{name}`",
+                    PARTS.map(|part| part.name).join(", ")
+                ),
+            },
         }
     }
-
-    let traces = traces()?;
-    let millpond = Millpond::build()?;
-    let pytorch = if with_peer { PyTorch::prepare(&traces[0]) } else { Err("--no-peer".into()) };
-
-    let mut rows = Vec::new();
-    for path in &traces {
-        eprintln!("round 1 of {rounds}: {}", name(path));
-        rows.push(measure(path, &millpond, pytorch.as_ref().ok()).with_context(|| name(path))?);
+    ensure!(!bench.write || bench.only.is_empty(), "--write needs every subject, so no --only");
+    let known =
+        [&traces::SUBJECTS[..], &cpu::SUBJECTS, &threads::SUBJECTS, &scale::SUBJECTS].concat();
+    for word in &bench.only {
+        let is_known = known.iter().any(|subject| subject.answers_to(word));
+        ensure!(is_known, "no allocator's name holds `{word}`");
     }
-    // Whole rounds follow each other, so a noisy spell cannot spoil all of one side's timings.
-    for round in 2..=rounds {
-        eprintln!("round {round} of {rounds}");
-        for (path, row) in traces.iter().zip(&mut rows) {
-            time_again(row, path, &millpond, pytorch.as_ref().ok()).with_context(|| name(path))?;
+    if chosen.is_empty() {
+        chosen.extend(&PARTS);
+    }
+
+    for part in chosen {
+        eprintln!("measuring: {}", part.name);
+        bench.rounds = rounds.unwrap_or(part.rounds);
+        let mut text = (part.run)(&mut bench).with_context(|| part.name)?;
+        text.extend(bench.skipped.drain(..).map(|note| format!("Skipped {note}.\n\n")));
+        print!("{text}");
+        if bench.write {
+            let page = root().join(PAGE);
+            fs::write(&page, paste(&fs::read_to_string(&page)?, part.name, &text)?)?;
         }
     }
-
-    if let Err(why) = &pytorch {
-        println!("PyTorch was not measured: {why}.\n");
-    }
-    print!("{}{}", report::tables(&rows, rounds), targets::table(&rows));
     Ok(())
 }
 
-fn measure(path: &Path, millpond: &Millpond, pytorch: Option<&PyTorch>) -> Result<Row> {
-    let ours = Side::measure(|limit| millpond.replay(path, "null", limit))?;
-    let ours_fixed = finished(millpond.replay(path, "null-fixed", None)?)?;
-    let mut peer = None;
-    if let Some(pytorch) = pytorch {
-        let default = Side::measure(|limit| pytorch.replay(path, false, limit))?;
-        let expandable = Side::measure(|limit| pytorch.replay(path, true, limit))?;
-        let (we_saw, they_saw) = (ours.run.peak_live, default.run.peak_live);
-        ensure!(we_saw == they_saw, "peak live is {we_saw} B for us but {they_saw} B for PyTorch");
-        peer = Some(Peer { default, expandable });
+/// Puts `text` between a part's two marks.
+fn paste(page: &str, part: &str, text: &str) -> Result<String> {
+    let (open, close) = (format!("<!-- bench {part} -->"), "<!-- end -->");
+    let (before, rest) = page.split_once(&open).with_context(|| format!("{PAGE} lacks {open}"))?;
+    let (_, after) = rest.split_once(close).with_context(|| format!("{PAGE} lacks {close}"))?;
+    Ok(format!("{before}{open}\n\n{text}{close}{after}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_part_replaces_only_its_own_tables_in_the_page() {
+        let mut page = fs::read_to_string(root().join(PAGE)).unwrap();
+        for part in PARTS {
+            page = paste(&page, part.name, "stale\n").unwrap();
+            page = paste(&page, part.name, "fresh\n").unwrap();
+        }
+        assert_eq!((page.matches("fresh\n").count(), page.matches("stale\n").count()), (4, 0));
+        assert!(paste("no marks", "cpu", "").is_err());
     }
-    Ok(Row { trace: name(path), steps_repeat: steps::repeat(path)?, ours, ours_fixed, peer })
-}
-
-fn time_again(
-    row: &mut Row,
-    path: &Path,
-    millpond: &Millpond,
-    pytorch: Option<&PyTorch>,
-) -> Result<()> {
-    row.ours.run.keep_faster(finished(millpond.replay(path, "null", None)?)?);
-    if let Some((peer, pytorch)) = row.peer.as_mut().zip(pytorch) {
-        peer.default.run.keep_faster(finished(pytorch.replay(path, false, None)?)?);
-        peer.expandable.run.keep_faster(finished(pytorch.replay(path, true, None)?)?);
-    }
-    row.ours_fixed.keep_faster(finished(millpond.replay(path, "null-fixed", None)?)?);
-    Ok(())
-}
-
-fn finished(run: Option<Run>) -> Result<Run> {
-    run.context("out of memory with no limit")
-}
-
-fn traces() -> Result<Vec<PathBuf>> {
-    let folder = root().join("benches").join("traces");
-    let mut paths = Vec::new();
-    for entry in folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))? {
-        paths.push(entry?.path());
-    }
-    paths.retain(|path| path.to_string_lossy().ends_with(".csv.gz"));
-    paths.sort();
-    ensure!(!paths.is_empty(), "{} holds no .csv.gz trace", folder.display());
-    Ok(paths)
-}
-
-fn name(trace: &Path) -> String {
-    trace.file_name().unwrap_or_default().to_string_lossy().trim_end_matches(".csv.gz").to_owned()
-}
-
-/// The mean of one figure over all rows, if every row has it.
-fn mean(rows: &[Row], figure: impl Fn(&Row) -> Option<f64>) -> Option<f64> {
-    Some(rows.iter().map(figure).sum::<Option<f64>>()? / rows.len() as f64)
-}
-
-fn geometric_mean(rows: &[Row], figure: impl Fn(&Row) -> Option<f64>) -> Option<f64> {
-    mean(rows, |row| figure(row).map(f64::ln)).map(f64::exp)
 }

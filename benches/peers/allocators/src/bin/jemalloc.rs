@@ -1,0 +1,8 @@
+//! Takes one measurement of jemalloc, which reads its tuning from the environment.
+
+use millpond_benches::{Job, Malloc};
+
+fn main() -> anyhow::Result<()> {
+    let job = Job::from_arguments(0)?;
+    job.run(&Malloc::new(tikv_jemallocator::Jemalloc, job.alignment()))
+}
