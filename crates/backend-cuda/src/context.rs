@@ -76,7 +76,7 @@ impl Drop for Context {
         // With no driver to talk to, the context is leaked: cudarc's drop would call it.
         let Ok(mut entered) = self.enter() else { return };
         for event in held(self.spare_events.get_mut()).drain(..) {
-            // SAFETY: the event is ours, and in no queue. The driver outlasts a pending record.
+            // SAFETY: the event is ours alone, and the driver lets a pending one be destroyed.
             let _ = unsafe { sys::cuEventDestroy_v2(event) };
         }
         // The mode goes back while the context lives, and the thread's context after cudarc's drop.
@@ -116,6 +116,16 @@ impl Drop for Restore {
 pub(crate) struct Entered {
     _context: Option<Restore>,
     mode: Option<CUstreamCaptureMode>,
+}
+
+impl Entered {
+    /// Waits for all the context's work, before an error after which memory is taken to be idle.
+    /// It is a last resort, since it spoils any capture. If it fails too, no work runs any more.
+    #[cold]
+    pub(crate) fn drain(&self) {
+        // SAFETY: the call has no arguments, and a context is current.
+        let _ = unsafe { sys::cuCtxSynchronize() };
+    }
 }
 
 impl Drop for Entered {

@@ -106,7 +106,8 @@ impl Cuda {
     ///
     /// The back end keeps a handle to the stream, and closes it some time after all others are
     /// dropped. A stream that cudarc only borrows must be [closed](Backend::close_stream) before
-    /// its owner destroys it.
+    /// its owner destroys it. Closing is put off while the stream is capturing, or a
+    /// [`CudaSpan`](crate::CudaSpan) that was used on it lasts.
     pub fn adopt_stream(&self, stream: &Arc<CudaStream>) -> Result<Stream> {
         self.streams.adopt(stream)
     }

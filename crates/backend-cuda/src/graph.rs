@@ -27,8 +27,10 @@ pub struct Graph {
     streams: Arc<Streams>,
 }
 
-// SAFETY: a graph may be used from any thread, one at a time, and every use takes `&mut self`.
+// SAFETY: the driver lets any thread use a graph, one at a time.
 unsafe impl Send for Graph {}
+// SAFETY: every use of the graph takes `&mut self`.
+unsafe impl Sync for Graph {}
 
 impl Graph {
     /// Records what `work` puts on `stream`, without running it, and gives back `work`'s result.
@@ -84,7 +86,8 @@ impl Graph {
     /// alive, and the caller orders any other stream that uses the same bytes.
     pub unsafe fn launch_on(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
         let streams = &*self.streams;
-        let id = streams.adopt(stream)?;
+        let loan = streams.adopt_and_lend(stream)?;
+        let id = loan.id;
         let peers = || self.peers.iter().copied().filter(|&peer| peer != id);
         self.capture.mark_used(id);
         for peer in peers() {

@@ -147,7 +147,8 @@ impl Pages {
             if let Err(error) = unsafe { call!(cuMemUnmap(at, self.size as usize)) } {
                 if done > 0 {
                     // SAFETY: these were unmapped just now.
-                    unsafe { self.map(entered, start, &run[..done]) }.map_err(beyond_repair)?;
+                    unsafe { self.map(entered, start, &run[..done]) }
+                        .map_err(|error| beyond_repair(entered, error))?;
                 }
                 return Err(error);
             }
@@ -230,7 +231,7 @@ unsafe impl Paging for Pages {
         unsafe {
             self.map(&entered, to, &run)?;
             if let Err(error) = self.unmap(&entered, from, &run) {
-                self.unmap(&entered, to, &run).map_err(beyond_repair)?;
+                self.unmap(&entered, to, &run).map_err(|error| beyond_repair(&entered, error))?;
                 return Err(error);
             }
         }
@@ -249,6 +250,8 @@ unsafe fn release(_: &Entered, run: Vec<Handle>) {
     }
 }
 
-fn beyond_repair(error: Error) -> Error {
+/// Pools take a lost device to be idle, so this makes it so.
+fn beyond_repair(entered: &Entered, error: Error) -> Error {
+    entered.drain();
     Error::DeviceLost(format!("its pages could not be put back after a failure ({error})"))
 }

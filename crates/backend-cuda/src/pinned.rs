@@ -161,7 +161,8 @@ pub unsafe fn copy_async(
     from.read_on(if upload { on_host } else { on_device })?;
     to.write_on(if upload { on_device } else { on_host })?;
     let (host, len) = (host.as_ptr().cast(), len as usize);
-    // SAFETY: the stream follows the other users of both spans, and their blocks outlast its work.
+    // SAFETY: the stream follows the other users of both spans. It is marked on both blocks, so
+    // their bytes are not reused before the copy ends, and the caller vouches for the host.
     streams.run(on_device, Work::Queued, |native| unsafe {
         if upload {
             call!(cuMemcpyHtoDAsync_v2(device, host, len, native))

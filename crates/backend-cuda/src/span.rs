@@ -1,7 +1,7 @@
 //! Typed spans that cudarc takes in place of its own slices.
 
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
@@ -12,7 +12,9 @@ use cudarc::driver::{
 use millpond_alloc_core::{Error, Result, Span, SpanMut, Stream};
 
 use crate::device::streams_of;
+use crate::held;
 use crate::streams::Streams;
+use crate::timeline::Loan;
 
 /// Elements on a CUDA device, borrowed for work that reads them.
 ///
@@ -36,13 +38,16 @@ pub struct CudaSpanMut<'a, T> {
 struct Target<'a, T> {
     streams: &'a Streams,
     stream: Arc<CudaStream>,
+    own: Loan,
+    /// The other streams that cudarc took the pointer for.
+    others: Mutex<Vec<Loan>>,
     address: CUdeviceptr,
     len: usize,
     element: PhantomData<T>,
 }
 
 impl<'a, T: Pod> Target<'a, T> {
-    fn new(span: &Span<'a>, stream: &Arc<CudaStream>) -> Result<(Self, Stream)> {
+    fn new(span: &Span<'a>, stream: &Arc<CudaStream>) -> Result<Self> {
         let streams = streams_of(span)?;
         let (size, align) = (size_of::<T>() as u64, align_of::<T>() as u64);
         let address = span.address().unwrap_or(align);
@@ -52,10 +57,17 @@ impl<'a, T: Pod> Target<'a, T> {
         } else if !address.is_multiple_of(align) {
             return Err(Error::Invalid(format!("{address:#x} is not aligned to {align} bytes")));
         }
-        let (len, id) = ((span.len() / size) as usize, streams.adopt(stream)?);
-        let target = Self { streams, stream: stream.clone(), address, len, element: PhantomData };
-        target.note_home(span.stream(), id);
-        Ok((target, id))
+        let target = Self {
+            streams,
+            stream: Arc::clone(stream),
+            own: streams.adopt_and_lend(stream)?,
+            others: Mutex::default(),
+            address,
+            len: (span.len() / size) as usize,
+            element: PhantomData,
+        };
+        target.note_home(span.stream(), target.own.id);
+        Ok(target)
     }
 }
 
@@ -65,6 +77,18 @@ impl<T> Target<'_, T> {
         if let Ok(Some(timeline)) = self.streams.timeline(stream) {
             timeline.note_peer(home);
         }
+    }
+
+    /// The number of `stream`, if it has one. It then stays open for as long as the span lasts.
+    fn keep_open(&self, stream: &CudaStream) -> Option<Stream> {
+        let id = self.streams.find(stream)?;
+        if id != self.own.id {
+            let mut others = held(self.others.lock());
+            if others.iter().all(|loan| loan.id != id) {
+                others.push(self.streams.lend(id)?);
+            }
+        }
+        Some(id)
     }
 
     /// The pointer for work on `stream`, which is `marked` as a user if it has a number and all
@@ -86,22 +110,25 @@ impl<T> Target<'_, T> {
         }
     }
 
-    /// Has `mark` prepare the span again for a launch: since it was made, a copy may have used it
-    /// on another stream, or its stream may have lost its number by being closed.
-    fn before_launch(&self, home: Stream, mark: impl FnOnce(Stream) -> Result<()>) {
-        match self.streams.adopt(&self.stream).and_then(|id| mark(id).map(|()| id)) {
-            Ok(id) => self.note_home(home, id),
-            Err(_) => refuse(&self.stream),
+    /// The pointer for a kernel, once `mark` has prepared the span again: since it was made, a copy
+    /// may have used it on another stream.
+    fn for_launch(&self, home: Stream, mark: impl FnOnce(Stream) -> Result<()>) -> &CUdeviceptr {
+        if mark(self.own.id).is_err() {
+            refuse(&self.stream);
+            return &0;
         }
+        self.note_home(home, self.own.id);
+        &self.address
     }
 
     fn read<'s>(&self, span: &Span<'_>, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
-        let marked = self.streams.find(stream).filter(|&id| span.read_on(id).is_ok());
+        let marked = self.keep_open(stream).filter(|&id| span.read_on(id).is_ok());
         self.pointer(span, stream, marked)
     }
 }
 
-/// cudarc's traits cannot return an error, so this leaves one for its next call to report.
+/// cudarc's traits cannot return an error, so this leaves one for its next call to report. That
+/// may be another thread's, so the refused work also gets a null pointer.
 fn refuse(stream: &CudaStream) {
     stream.context().record_err(Err::<(), _>(DriverError(CUresult::CUDA_ERROR_ILLEGAL_STATE)));
 }
@@ -109,8 +136,8 @@ fn refuse(stream: &CudaStream) {
 impl<'a, T: Pod> CudaSpan<'a, T> {
     /// Prepares `span` for work on `stream`, which is adopted if need be.
     pub fn new(span: Span<'a>, stream: &Arc<CudaStream>) -> Result<Self> {
-        let (target, id) = Target::new(&span, stream)?;
-        span.read_on(id)?;
+        let target = Target::new(&span, stream)?;
+        span.read_on(target.own.id)?;
         Ok(Self { span, target })
     }
 }
@@ -118,8 +145,8 @@ impl<'a, T: Pod> CudaSpan<'a, T> {
 impl<'a, T: Pod> CudaSpanMut<'a, T> {
     /// Prepares `span` for work on `stream`, which is adopted if need be.
     pub fn new(mut span: SpanMut<'a>, stream: &Arc<CudaStream>) -> Result<Self> {
-        let (target, id) = Target::new(&span, stream)?;
-        span.write_on(id)?;
+        let target = Target::new(&span, stream)?;
+        span.write_on(target.own.id)?;
         Ok(Self { span, target })
     }
 }
@@ -145,8 +172,7 @@ macro_rules! readable {
         // SAFETY: the argument is a device pointer, and is borrowed for as long as the builder.
         unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b $name<'_, T>> for LaunchArgs<'a> {
             fn arg(&mut self, span: &'b $name<'_, T>) -> &mut Self {
-                span.target.before_launch(span.span.stream(), |id| span.span.read_on(id));
-                self.arg(&span.target.address)
+                self.arg(span.target.for_launch(span.span.stream(), |id| span.span.read_on(id)))
             }
         }
     )*};
@@ -156,7 +182,7 @@ readable!(CudaSpan, CudaSpanMut);
 
 impl<T> DevicePtrMut<T> for CudaSpanMut<'_, T> {
     fn device_ptr_mut<'s>(&'s mut self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
-        let marked = self.target.streams.find(stream).filter(|&id| self.span.write_on(id).is_ok());
+        let marked = self.target.keep_open(stream).filter(|&id| self.span.write_on(id).is_ok());
         self.target.pointer(&self.span, stream, marked)
     }
 }
@@ -164,7 +190,6 @@ impl<T> DevicePtrMut<T> for CudaSpanMut<'_, T> {
 // SAFETY: the argument is a device pointer, and is borrowed for as long as the builder.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut CudaSpanMut<'_, T>> for LaunchArgs<'a> {
     fn arg(&mut self, span: &'b mut CudaSpanMut<'_, T>) -> &mut Self {
-        span.target.before_launch(span.span.stream(), |id| span.span.write_on(id));
-        self.arg(&span.target.address)
+        self.arg(span.target.for_launch(span.span.stream(), |id| span.span.write_on(id)))
     }
 }

@@ -11,7 +11,7 @@ use millpond_alloc_core::{Error, Fence, Result, Stream};
 use crate::context::{Context, Entered};
 use crate::driver::{call, error};
 use crate::held;
-use crate::timeline::{Timeline, is_capturing};
+use crate::timeline::{Loan, Timeline, is_capturing};
 
 /// A second number for the device's default stream, since to pinned memory the first is the host.
 pub(crate) const DEVICE_DEFAULT: Stream = Stream::new(1);
@@ -70,7 +70,7 @@ impl Streams {
 
     pub(crate) fn native(&self, stream: Stream) -> Result<Arc<CudaStream>> {
         let native = self.timeline(stream)?.and_then(|line| held(line.native.read()).clone());
-        native.ok_or_else(|| Error::Invalid(format!("{stream} is closed; name an open stream")))
+        native.ok_or_else(|| closed(stream))
     }
 
     /// The number of `native`, if it has one. Makes no driver call.
@@ -94,6 +94,17 @@ impl Streams {
         }
         self.sweep(&self.context.enter()?);
         Ok(self.insert(Arc::clone(native), true))
+    }
+
+    /// Keeps `stream` open, unless it is closed already.
+    pub(crate) fn lend(&self, stream: Stream) -> Option<Loan> {
+        self.timeline(stream).ok()??.lend()
+    }
+
+    /// Adopts `native`, and keeps it open.
+    pub(crate) fn adopt_and_lend(&self, native: &Arc<CudaStream>) -> Result<Loan> {
+        let stream = self.adopt(native)?;
+        self.lend(stream).ok_or_else(|| closed(stream))
     }
 
     pub(crate) fn create(&self) -> Result<Stream> {
@@ -220,13 +231,19 @@ impl Streams {
             queue(native)?;
             if work == Work::Blocking {
                 // SAFETY: the stream is alive, and not capturing.
-                unsafe { call!(cuStreamSynchronize(native)) }?;
+                let waited = unsafe { call!(cuStreamSynchronize(native)) };
+                // The caller takes its buffers back, whatever we return.
+                waited.inspect_err(|_| entered.drain())?;
             }
             return Ok(());
         }
         self.record(stream)?.map_or(Ok(()), |last| self.wait(last))?;
         self.run(Stream::DEFAULT, Work::Blocking, queue)
     }
+}
+
+fn closed(stream: Stream) -> Error {
+    Error::Invalid(format!("{stream} is closed; name an open stream"))
 }
 
 impl Drop for Streams {

@@ -24,10 +24,21 @@ pub(crate) struct Timeline {
     pub(crate) native: RwLock<Option<Arc<CudaStream>>>,
     /// Whether it closes as soon as we hold the last handle.
     adopted: bool,
-    /// Whether it was asked to close, which must wait while it is capturing.
+    /// Whether it was asked to close, which must wait while it is capturing or lent. Only a hint
+    /// to try again: the locks order all else.
     closing: AtomicBool,
+    /// The original of every [`Loan`].
+    loans: Mutex<Arc<()>>,
     events: Mutex<Events>,
     recorder: Mutex<Option<Recorder>>,
+}
+
+/// Keeps a stream from closing while cudarc may put work on it that we do not see. That work would
+/// come after the stream's last fence.
+#[derive(Debug)]
+pub(crate) struct Loan {
+    pub(crate) id: Stream,
+    _share: Arc<()>,
 }
 
 /// A [`Graph`](crate::Graph) that is recording the stream.
@@ -71,6 +82,7 @@ impl Timeline {
             native: RwLock::new(Some(native)),
             adopted,
             closing: AtomicBool::new(false),
+            loans: Mutex::default(),
             events: Mutex::default(),
             recorder: Mutex::default(),
         })
@@ -125,27 +137,34 @@ impl Timeline {
         held(self.events.lock()).pass(value);
     }
 
-    pub(crate) fn ask_to_close(&self) {
-        self.closing.store(true, Ordering::Relaxed);
+    /// Keeps it open, unless it is closed already.
+    pub(crate) fn lend(&self) -> Option<Loan> {
+        let native = held(self.native.read());
+        native.as_ref().map(|_| Loan { id: self.id, _share: held(self.loans.lock()).clone() })
     }
 
     /// Whether it should close now: it was asked to, or its user has dropped it. Never blocks.
     pub(crate) fn is_abandoned(&self) -> bool {
-        let dropped = |native: &Arc<CudaStream>| {
-            self.adopted && Arc::strong_count(native) == 1 && Arc::weak_count(native) == 0
+        // Unlike a look at the counts, `get_mut` orders us after the user's last call.
+        let dropped = || {
+            let native = self.native.try_write();
+            native.is_ok_and(|mut native| native.as_mut().and_then(Arc::get_mut).is_some())
         };
-        self.closing.load(Ordering::Relaxed)
-            || self.native.try_read().is_ok_and(|native| native.as_ref().is_some_and(dropped))
+        self.closing.load(Ordering::Relaxed) || self.adopted && dropped()
     }
 
     /// Records a last fence, and hands over the native stream, which gets no further call.
+    /// Fails while it is lent or capturing.
     pub(crate) fn close(
         &self,
         context: &Arc<Context>,
         entered: &Entered,
     ) -> Result<Option<Arc<CudaStream>>> {
-        self.ask_to_close();
+        self.closing.store(true, Ordering::Relaxed);
         let mut native = held(self.native.write());
+        if Arc::get_mut(&mut *held(self.loans.lock())).is_none() {
+            return Err(Error::Recording(self.id));
+        }
         if let Some(native) = &*native {
             self.push(context, entered, native.cu_stream())?;
         }

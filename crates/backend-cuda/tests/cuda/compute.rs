@@ -44,6 +44,31 @@ fn a_kernel_is_waited_for_even_if_its_stream_was_closed_under_its_argument() -> 
     Ok(())
 }
 
+#[test]
+fn a_kernel_gets_no_address_for_a_span_that_could_not_be_ordered() -> Outcome {
+    const UNKNOWN: u32 = 999;
+    let session = start();
+    let Some(driver) = session.controls_or_skip() else { return Ok(()) };
+    let device = Cuda::open(0)?;
+    let (pool, stream) = (Pool::builder(&device).build()?, device.context().new_stream()?);
+    let module = device.context().load_module(Ptx::from_src(STORE_SEVEN))?;
+    let kernel = module.load_function("store_seven")?;
+    let mut storage = Storage::from_slice(&pool, &[0u32])?;
+    let mut span = storage.cuda_mut_on::<u32>(&stream)?;
+    device.context().default_stream().memset_zeros(&mut span)?;
+    let mut launch = stream.launch_builder(&kernel);
+    driver.fail_nth("cuEventRecord", 1, UNKNOWN);
+    launch.arg(&mut span);
+    // Any thread's next call to cudarc takes the error that was meant for the launch.
+    assert!(device.context().check_err().is_err());
+    let once = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes: 0 };
+    // SAFETY: the kernel writes one `u32` through its only parameter.
+    let ran = unsafe { launch.launch(once) }.and_then(|_| stream.synchronize());
+    driver.allow_leaks();
+    assert!(ran.is_err() && !driver.take_violations().is_empty(), "it ran out of order");
+    Ok(())
+}
+
 /// Where it is skipped, it still shows that spans meet cuBLAS's bounds.
 #[test]
 fn cublas_multiplies_pooled_matrices() -> Outcome {

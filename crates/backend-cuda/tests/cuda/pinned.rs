@@ -39,3 +39,21 @@ fn a_plain_write_from_pinned_memory_is_over_when_it_returns() -> Outcome {
     assert!(holds(&copy.copy_to(&pinned)?, 1)?);
     Ok(())
 }
+
+#[test]
+fn a_copy_whose_wait_fails_does_not_outlast_its_call() -> Outcome {
+    const UNKNOWN: u32 = 999;
+    let session = start();
+    let Some(driver) = session.controls_or_skip() else { return Ok(()) };
+    let device = Cuda::open(0)?;
+    let (pool, pinned) = (Pool::builder(&device).build()?, Pool::builder(device.pinned()).build()?);
+    let source = filled(&pool, Stream::DEFAULT, MIB, 1)?;
+    let mut target = filled(&pinned, Stream::DEFAULT, MIB, 0)?;
+    driver.fail_nth("cuStreamSynchronize", 1, UNKNOWN);
+    assert!(target.copy_from(&source).is_err());
+    drop(target);
+    let next = filled(&pinned, Stream::DEFAULT, MIB, 2)?;
+    driver.finish_work();
+    assert!(holds(&next, 2)?);
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! Fences, adopted streams, and the spans that cudarc takes.
 
+use cudarc::driver::{DevicePtrMut, result};
 use millpond::cuda::{Cuda, CudaStorage};
 use millpond::*;
 
@@ -104,6 +105,30 @@ fn a_span_is_safe_on_a_stream_that_it_was_not_made_for() -> Outcome {
         assert_eq!(other.clone_dtoh(&storage.cuda::<u8>()?)?, [5; 100]);
         other.memset_zeros(&mut storage.cuda_mut::<u8>()?)?;
         assert!(holds(&storage, 0)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_stream_is_not_closed_between_a_spans_loan_and_its_work() -> Outcome {
+    let _session = start();
+    let device = Cuda::open(0)?;
+    let pool = Pool::builder(&device).build()?;
+    for made_for_it in [true, false] {
+        let stream = device.context().new_stream()?;
+        let id = device.adopt_stream(&stream)?;
+        let mut storage = filled(&pool, Stream::DEFAULT, 100, 5)?;
+        let own = if made_for_it { stream.clone() } else { device.context().default_stream() };
+        let mut span = storage.cuda_mut_on::<u8>(&own)?;
+        // The steps of cudarc's safe `memset_zeros`, with another thread's call between them.
+        let (address, guard) = span.device_ptr_mut(&stream);
+        device.close_stream(id);
+        // SAFETY: these are the span's bytes.
+        unsafe { result::memset_d8_async(address, 0, 100, stream.cu_stream()) }?;
+        drop(guard);
+        drop(span);
+        assert!(holds(&storage, 0)?);
+        assert!(device.native_stream(id).is_err(), "it closes once the span is gone");
     }
     Ok(())
 }
