@@ -30,8 +30,8 @@ pub struct Wgpu {
 
 impl Wgpu {
     /// How many adapters this machine has.
-    pub fn count() -> usize {
-        adapters().len()
+    pub fn count() -> Result<usize> {
+        Ok(adapters().len())
     }
 
     /// Opens an adapter with its own limits and all its stable features. Discrete GPUs are numbered

@@ -1,12 +1,12 @@
 //! Bytes on their way from the device to the host.
 
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use millpond_alloc_core::{Error, Result, Span, Stream};
-use wgpu::{BufferAsyncError, BufferUsages};
+use wgpu::BufferUsages;
 
 use crate::Wgpu;
 use crate::timeline::Timeline;
@@ -18,8 +18,11 @@ const PATIENCE: Duration = Duration::from_micros(100);
 /// A future for the bytes that a span held when it was made.
 ///
 /// It borrows nothing, so the storage may be overwritten or dropped meanwhile, and it holds a
-/// staging buffer of the span's size. It runs on any executor: wgpu makes progress only when it is
-/// polled, so the future polls the device, for at most 0.1 ms, and wakes itself until it is ready.
+/// staging buffer of the span's size.
+///
+/// It runs on any executor, but does not let its task sleep: wgpu tells of finished work only when
+/// it is polled. So each poll blocks in the driver for at most 0.1 ms, and wakes the task again.
+/// Behind long work, call [`wait`](Self::wait) on a thread that may block.
 #[derive(Debug)]
 #[must_use = "await it, or call `wait`, to get the bytes"]
 pub struct Readback {
@@ -35,7 +38,6 @@ struct Staging {
     /// Bytes before the wanted ones.
     lead: usize,
     submission: Option<u64>,
-    mapped: Arc<OnceLock<Result<(), BufferAsyncError>>>,
 }
 
 impl Readback {
@@ -53,7 +55,7 @@ impl Readback {
 
     /// Blocks until the bytes have come.
     pub fn wait(self) -> Result<Vec<u8>> {
-        while !self.is_ready(None)? {}
+        self.is_ready(None)?;
         self.to_vec()
     }
 
@@ -64,24 +66,17 @@ impl Readback {
     }
 
     pub(crate) fn wait_into(self, into: &mut [u8]) -> Result<()> {
-        while !self.is_ready(None)? {}
+        self.is_ready(None)?;
         self.with_bytes(|bytes| into.copy_from_slice(bytes))
     }
 
+    /// The poll that finds the copy finished also maps the buffer, or fails to. The callback is of
+    /// no use: one of the user's that runs before it may panic, or be the one that is waiting here.
     fn is_ready(&self, timeout: Option<Duration>) -> Result<bool> {
-        let Some(staging) = &self.staging else { return Ok(true) };
-        match staging.submission {
-            Some(index) => drop(self.timeline.gpu.wait(index, timeout)?),
-            None => self.timeline.gpu.poll()?,
-        }
-        match staging.mapped.get() {
-            Some(Ok(())) => Ok(true),
-            Some(Err(error)) => Err(Error::Device(error.to_string())),
-            None => {
-                // Another thread that polls may be about to run the callback.
-                std::thread::yield_now();
-                Ok(false)
-            }
+        match self.staging.as_ref().map(|staging| staging.submission) {
+            None => Ok(true),
+            Some(None) => self.timeline.gpu.poll().map(|()| true),
+            Some(Some(index)) => self.timeline.gpu.wait(index, timeout),
         }
     }
 
@@ -114,12 +109,8 @@ impl Staging {
             commands.finish()
         })?;
         let submission = timeline.submit(Some(commands), None)?;
-        let mapped = Arc::new(OnceLock::new());
-        let report = Arc::clone(&mapped);
-        gpu.catching(size, || {
-            buffer.map_async(wgpu::MapMode::Read, .., move |result| drop(report.set(result)));
-        })?;
-        Ok(Self { buffer, lead: (from.offset - first) as usize, submission, mapped })
+        gpu.catching(size, || buffer.map_async(wgpu::MapMode::Read, .., |_| ()))?;
+        Ok(Self { buffer, lead: (from.offset - first) as usize, submission })
     }
 }
 

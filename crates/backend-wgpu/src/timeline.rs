@@ -12,7 +12,8 @@ use millpond_alloc_core::{Error, Fence, Result, Stream};
 
 use crate::gpu::Gpu;
 
-/// The most staging that unfinished transfers may hold.
+/// The most staging that queued transfers may hold. Calls that are under way, on other threads or
+/// around a callback, are not waited for, and may each pass it by one piece.
 const STAGING: u64 = 32 << 20;
 /// Uploads are submitted once this much has gathered, so the device works while the host copies.
 const BATCH: u64 = STAGING / 4;
@@ -65,6 +66,18 @@ enum Progress {
     Unsubmitted,
     /// It ends with the submission of this number.
     InFlight(u64),
+}
+
+/// Bytes that count as staged until this is dropped, also by a callback's panic.
+pub(crate) struct Reserved<'a> {
+    state: &'a Mutex<State>,
+    bytes: u64,
+}
+
+impl Drop for Reserved<'_> {
+    fn drop(&mut self) {
+        lock(self.state).staged -= self.bytes;
+    }
 }
 
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
@@ -140,10 +153,10 @@ impl Timeline {
         bytes: u64,
         queue_work: impl FnOnce() -> Result<Option<wgpu::CommandBuffer>>,
     ) -> Result<()> {
-        self.reserve(bytes)?;
+        let mut reserved = self.reserve(bytes)?;
         let commands = self.gpu.catching(bytes, queue_work);
         let mut state = lock(&self.state);
-        state.unsubmitted += bytes;
+        state.unsubmitted += std::mem::take(&mut reserved.bytes);
         let due = state.unsubmitted >= BATCH;
         drop(state);
         let commands = commands??;
@@ -153,28 +166,19 @@ impl Timeline {
         Ok(())
     }
 
-    /// Runs `read`, which is done with its `bytes` of staging when it returns, once there is room.
-    pub(crate) fn borrowing(&self, bytes: u64, read: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.reserve(bytes)?;
-        let result = read();
-        lock(&self.state).staged -= bytes;
-        result
-    }
-
-    fn reserve(&self, bytes: u64) -> Result<()> {
+    /// Counts `bytes` of staging, once there is room or no queued work is left to make any.
+    pub(crate) fn reserve(&self, bytes: u64) -> Result<Reserved<'_>> {
         loop {
             let mut state = lock(&self.state);
-            if state.staged + bytes <= STAGING {
+            let oldest = state.in_flight.keys().next().copied();
+            if state.staged + bytes <= STAGING || oldest.is_none() && state.unsubmitted == 0 {
                 state.staged += bytes;
-                return Ok(());
+                return Ok(Reserved { state: &self.state, bytes });
             }
-            let (oldest, unsubmitted) = (state.in_flight.keys().next().copied(), state.unsubmitted);
             drop(state);
             match oldest {
                 Some(number) => self.wait_for(number)?,
-                None if unsubmitted > 0 => drop(self.submit(None, None)?),
-                // Other threads hold all the staging, and are about to submit it or give it back.
-                None => self.gpu.poll().map(|()| std::thread::yield_now())?,
+                None => drop(self.submit(None, None)?),
             }
         }
     }

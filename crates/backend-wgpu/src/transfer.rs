@@ -26,7 +26,7 @@ pub(crate) struct At<'a> {
 impl<'a> At<'a> {
     pub(crate) fn new(at: Location<'a>) -> Result<Self> {
         // SAFETY: this crate touches only the bytes that it is asked to, and destroys a buffer only
-        // when its region is released. Whatever users do with a binding, wgpu checks.
+        // when its region is released. Users reach the buffer only through `unsafe` calls.
         let buffer = unsafe { at.region.native() };
         let buffer = buffer.ok_or_else(|| Error::Invalid("the region is not wgpu's".into()))?;
         Ok(Self { buffer, offset: at.offset })
@@ -66,9 +66,8 @@ impl Transfers {
     pub(crate) fn read(&self, from: At<'_>, into: &mut [u8]) -> Result<()> {
         self.pieces(into.len() as u64).try_for_each(|(start, len)| {
             let into = &mut into[start as usize..][..len as usize];
-            self.timeline.borrowing(len, || {
-                Readback::start(&self.timeline, Some(from.plus(start)), len)?.wait_into(into)
-            })
+            let _staging = self.timeline.reserve(len)?;
+            Readback::start(&self.timeline, Some(from.plus(start)), len)?.wait_into(into)
         })
     }
 

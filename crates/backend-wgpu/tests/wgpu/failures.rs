@@ -1,12 +1,15 @@
 //! What wgpu reports comes back as errors, and an adopted device keeps its handlers.
 
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
 
-use millpond::wgpu::{Wgpu, WgpuStorage};
+use millpond::wgpu::{Readback, Wgpu, WgpuStorage, wgpu};
 use millpond::{Backend, Error, Policy, Pool, Request, Storage, Stream};
 
-use crate::harness::{MESSAGES, lock, note_skip, on_gpu};
+use crate::harness::{MESSAGES, Outcome, lock, note_skip, on_gpu};
 use crate::{instance, own_device};
 
 #[test]
@@ -90,5 +93,83 @@ fn invalid_commands_fail_their_submit_and_the_owners_handler_stays() {
         gpu.queue().write_buffer(unsafe { binding.range() }?.buffer, 1, &[0]);
         assert_eq!(heard.load(SeqCst), 1);
         Ok(())
+    });
+}
+
+/// Fails, where the test itself would hang.
+fn in_time(test: impl FnOnce() -> millpond::Result<()> + Send + 'static) -> Outcome {
+    let (done, result) = mpsc::channel();
+    thread::spawn(move || done.send(test()));
+    Ok(result.recv_timeout(Duration::from_secs(120))??)
+}
+
+/// Has wgpu call `callback` at its next poll, before any callback that is registered later.
+fn at_next_poll(gpu: &Wgpu, callback: impl FnOnce() + Send + 'static) -> wgpu::Buffer {
+    let usage = wgpu::BufferUsages::MAP_READ;
+    let descriptor =
+        wgpu::BufferDescriptor { label: None, size: 4, usage, mapped_at_creation: false };
+    let buffer = gpu.device().create_buffer(&descriptor);
+    buffer.map_async(wgpu::MapMode::Read, .., |_| callback());
+    buffer
+}
+
+#[test]
+fn a_read_back_ends_although_a_callback_before_its_own_panics_or_waits_for_it() {
+    on_gpu(|gpu| {
+        in_time(move || {
+            let x = Storage::from_slice(Pool::builder(&gpu).build()?, &[7u8; 4])?;
+            for panics in [true, false] {
+                let (send, later) = mpsc::channel::<Readback>();
+                let (answer, heard) = mpsc::channel();
+                let bytes = x.read_back()?;
+                let _buffer = at_next_poll(&gpu, move || {
+                    assert!(!panics, "a bug of the user's");
+                    let _ = later.try_recv().map(|bytes| answer.send(bytes.wait()));
+                });
+                let mut bytes = Some(bytes);
+                let _ = bytes.take_if(|_| !panics).map(|bytes| send.send(bytes));
+                let wait = || gpu.device().poll(wgpu::PollType::wait_indefinitely());
+                assert_eq!(catch_unwind(AssertUnwindSafe(wait)).is_err(), panics);
+                let bytes = bytes.map(Readback::wait).or_else(|| heard.try_recv().ok());
+                assert_eq!(bytes.transpose()?, Some(vec![7; 4]));
+            }
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn reads_that_a_callback_panics_in_do_not_use_up_the_staging() {
+    on_gpu(|gpu| {
+        in_time(move || {
+            let x = Storage::from_slice(Pool::builder(&gpu).build()?, &vec![7u8; 8 << 20])?;
+            for _ in 0..5 {
+                gpu.synchronize(Stream::DEFAULT)?;
+                let _buffer = at_next_poll(&gpu, || panic!("a bug of the user's"));
+                assert!(catch_unwind(AssertUnwindSafe(|| x.to_bytes())).is_err());
+            }
+            assert!(x.to_bytes()? == vec![7; 8 << 20]);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn callbacks_may_read_inside_one_another() {
+    fn read_inside(gpu: Arc<Wgpu>, x: Storage, depth: u32, reads: Arc<AtomicU32>) {
+        let (inner, count) = ((Arc::clone(&gpu), x.clone()), Arc::clone(&reads));
+        let next = move || read_inside(inner.0, inner.1, depth - 1, count);
+        let _buffer = (depth > 0).then(|| at_next_poll(&gpu, next));
+        reads.fetch_add(x.to_bytes().is_ok().into(), SeqCst);
+    }
+    on_gpu(|gpu| {
+        in_time(move || {
+            let x = Storage::from_slice(Pool::builder(&gpu).build()?, &vec![7u8; 8 << 20])?;
+            gpu.synchronize(Stream::DEFAULT)?;
+            let reads = Arc::new(AtomicU32::new(0));
+            read_inside(gpu, x, 5, Arc::clone(&reads));
+            assert_eq!(reads.load(SeqCst), 6);
+            Ok(())
+        })
     });
 }

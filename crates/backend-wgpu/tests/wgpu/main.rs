@@ -67,7 +67,7 @@ fn devices_open_by_name() {
     on_gpu(|gpu| {
         let device = Device::open("wgpu")?;
         assert_eq!(Wgpu::of(&*device)?.facts(), gpu.facts());
-        let absent = Device::open(&format!("wgpu:{}", Wgpu::count()));
+        let absent = Device::open(&format!("wgpu:{}", Wgpu::count()?));
         assert!(matches!(absent, Err(Error::Unavailable(_))), "{absent:?}");
         assert!(matches!(Wgpu::of(&*Device::open("cpu")?), Err(Error::Invalid(_))));
         Ok(())
