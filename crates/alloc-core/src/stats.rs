@@ -107,9 +107,10 @@ impl Stats {
 
     pub(crate) fn breakdown(&self) -> String {
         format!(
-            "live {} in {} blocks, padding {}, pending {}, held {}, cached {}",
+            "live {} in {} {}, padding {}, pending {}, held {}, cached {}",
             Bytes(self.live),
             self.active,
+            if self.active == 1 { "block" } else { "blocks" },
             Bytes(self.padding),
             Bytes(self.pending),
             Bytes(self.held),
