@@ -45,7 +45,7 @@ impl Buffer {
             return Err(Error::DeviceFull(size));
         }
         let device = gpu.device();
-        // SAFETY: the size is within the limits, and not zero.
+        // SAFETY: the size is within the limits, and no caller passes zero.
         let raw = unsafe { device.create_buffer(&gpu.buffer_info(size), None) };
         // From here on, a failure drops this and so frees all that was made.
         let mut buffer = Self {

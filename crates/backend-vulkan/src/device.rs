@@ -233,6 +233,7 @@ unsafe impl Backend for Vulkan {
 
     unsafe fn release(&self, region: Region) {
         if let Some(native) = region.into_native::<Native>() {
+            self.shared.queue.settle_if_broken();
             drop(ManuallyDrop::into_inner(native.buffer));
             *lock(&self.shared.regions) -= 1;
         }
@@ -321,7 +322,7 @@ unsafe impl Backend for Vulkan {
                 .is_some_and(|v| self.shared.queue.has_passed(v))
     }
 
-    // Every free of mapped memory comes here, so the default stream costs two loads and no more.
+    // Every free of mapped memory comes here, so the default stream costs no driver call.
     fn record(&self, stream: Stream) -> Result<Option<Fence>> {
         Ok(match stream {
             Stream::DEFAULT => self.shared.queue.tail().map(|value| Fence::new(stream, value)),

@@ -18,8 +18,8 @@ pub(crate) type Listener = Arc<dyn Fn(&str) + Send + Sync>;
 pub(crate) struct Instance {
     pub(crate) raw: ash::Instance,
     messenger: Option<(ext::debug_utils::Instance, vk::DebugUtilsMessengerEXT)>,
-    /// Boxed, because the layer holds its address.
-    _listener: Option<Box<Listener>>,
+    /// The layer holds its address. A `Box` would claim to be the only pointer whenever it moved.
+    _listener: Option<Arc<Listener>>,
 }
 
 pub(crate) fn no_driver(why: impl std::fmt::Display) -> Error {
@@ -57,7 +57,7 @@ impl Instance {
             info = info.flags(vk::InstanceCreateFlags::ENUMERATE_PORTABILITY_KHR);
         }
 
-        let listener = listener.map(Box::new);
+        let listener = listener.map(Arc::new);
         let switches = [c"validate_sync", c"syncval_shader_accesses_heuristic"].map(switch_on);
         let mut settings = vk::LayerSettingsCreateInfoEXT::default().settings(&switches);
         // Chained to the instance, it also hears of objects that are left when that is destroyed.

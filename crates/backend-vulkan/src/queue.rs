@@ -4,11 +4,10 @@
 //! of two submits, so a full barrier stands on both sides of all work.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ash::vk;
-use millpond_alloc_core::Result;
+use millpond_alloc_core::{Error, Result};
 
 use crate::gpu::Gpu;
 use crate::{failed, lock};
@@ -22,14 +21,23 @@ pub(crate) type Point = (vk::Semaphore, u64);
 pub(crate) struct Queue {
     gpu: Arc<Gpu>,
     timeline: vk::Semaphore,
-    /// The value that ends the default stream's work so far. It may be the open batch's.
-    tail: AtomicU64,
-    /// The last value that was submitted. It changes only under the lock.
-    submitted: AtomicU64,
-    /// The last value that is known to have passed.
-    passed: AtomicU64,
+    /// Has a lock of its own, which is never held across a driver call: frees look at it.
+    progress: Mutex<Progress>,
+    /// Why a batch could not be ended. Its transfers were promised, so nothing can go on.
+    broken: OnceLock<Error>,
     /// Also guards the native queue. It is never held during a wait.
     state: Mutex<State>,
+}
+
+/// Values of the timeline.
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    /// Ends the default stream's work so far. It may be the open batch's.
+    tail: u64,
+    /// The last that was submitted. It changes only under the queue's lock too.
+    submitted: u64,
+    /// The last that is known to have passed.
+    passed: u64,
 }
 
 #[derive(Default)]
@@ -40,8 +48,6 @@ struct State {
     open: Option<Batch>,
     /// Submitted batches with their values, the oldest first.
     flying: VecDeque<(u64, vk::CommandBuffer)>,
-    /// Why a batch could not be ended. Its transfers were promised, so nothing can go on.
-    broken: Option<millpond_alloc_core::Error>,
 }
 
 struct Batch {
@@ -57,9 +63,8 @@ impl Queue {
         let mut queue = Self {
             gpu: gpu.clone(),
             timeline: vk::Semaphore::null(),
-            tail: AtomicU64::new(0),
-            submitted: AtomicU64::new(0),
-            passed: AtomicU64::new(0),
+            progress: Mutex::default(),
+            broken: OnceLock::new(),
             state: Mutex::default(),
         };
         let mut kind =
@@ -87,26 +92,40 @@ impl Queue {
     /// The value that ends the default stream's work, unless it is known to have passed.
     #[inline]
     pub(crate) fn tail(&self) -> Option<u64> {
-        Some(self.tail.load(Ordering::Acquire)).filter(|&tail| !self.has_passed(tail))
+        let Progress { tail, passed, .. } = *lock(&self.progress);
+        (tail > passed).then_some(tail)
     }
 
     /// Counts the work up to `value` as the default stream's, so that the host waits for it too.
     pub(crate) fn extend_tail(&self, value: u64) {
-        self.tail.fetch_max(value, Ordering::AcqRel);
+        let mut progress = lock(&self.progress);
+        progress.tail = progress.tail.max(value);
     }
 
     /// Whether `value` is known to have passed, without asking the driver.
     #[inline]
     pub(crate) fn has_passed(&self, value: u64) -> bool {
-        value <= self.passed.load(Ordering::Acquire)
+        value <= lock(&self.progress).passed
+    }
+
+    fn submitted(&self) -> u64 {
+        lock(&self.progress).submitted
     }
 
     /// Whether the default stream has no work left. Leaves the open batch open.
     pub(crate) fn is_idle(&self) -> Result<bool> {
-        if self.tail().is_some_and(|tail| tail <= self.submitted.load(Ordering::Acquire)) {
+        if self.tail().is_some_and(|tail| tail <= self.submitted()) {
             self.refresh()?;
         }
         Ok(self.tail().is_none())
+    }
+
+    /// A broken queue is reported as a lost device, which pools take to be idle. But what it
+    /// submitted earlier still runs, so this waits for that.
+    pub(crate) fn settle_if_broken(&self) {
+        if self.broken.get().is_some() {
+            let _ = self.wait(self.submitted());
+        }
     }
 
     pub(crate) fn poll(&self, value: u64) -> Result<bool> {
@@ -128,17 +147,21 @@ impl Queue {
         unsafe { self.gpu.device().wait_semaphores(&info, u64::MAX) }
             .map_err(failed("vkWaitSemaphores"))?;
         // A lost device may end the wait too, and only the value tells.
-        self.refresh()
+        self.refresh()?;
+        if !self.has_passed(value) {
+            return Err(failed("vkWaitSemaphores")(vk::Result::ERROR_DEVICE_LOST));
+        }
+        Ok(())
     }
 
     /// Makes sure that the work up to `value` is submitted.
     pub(crate) fn send(&self, value: u64) -> Result<()> {
-        if value > self.submitted.load(Ordering::Acquire) {
+        if value > self.submitted() {
             self.flush(&mut lock(&self.state))?;
         }
-        if value > self.submitted.load(Ordering::Acquire) {
+        if value > self.submitted() {
             let why = format!("no fence at {value} was recorded on {}", self.gpu.name);
-            return Err(millpond_alloc_core::Error::Invalid(why));
+            return Err(Error::Invalid(why));
         }
         Ok(())
     }
@@ -161,7 +184,7 @@ impl Queue {
         add(self.gpu.device(), batch.commands);
         batch.count += 1;
         state.open = Some(batch);
-        let value = self.submitted.load(Ordering::Acquire) + 1;
+        let value = self.submitted() + 1;
         self.extend_tail(value);
         Ok(value)
     }
@@ -200,7 +223,8 @@ impl Queue {
         if value == u64::MAX {
             return Err(failed("vkGetSemaphoreCounterValue")(vk::Result::ERROR_DEVICE_LOST));
         }
-        self.passed.fetch_max(value, Ordering::AcqRel);
+        let mut progress = lock(&self.progress);
+        progress.passed = progress.passed.max(value);
         Ok(())
     }
 
@@ -242,12 +266,12 @@ impl Queue {
                 barrier(self.gpu.device(), batch.commands);
                 self.gpu.device().end_command_buffer(batch.commands)
             };
-            state.broken = ended.err().map(|status| {
+            if let Err(status) = ended {
                 let why = format!("transfers were dropped: vkEndCommandBuffer gave {status:?}");
-                millpond_alloc_core::Error::DeviceLost(why)
-            });
+                let _ = self.broken.set(Error::DeviceLost(why));
+            }
         }
-        if let Some(error) = &state.broken {
+        if let Some(error) = self.broken.get() {
             return Err(error.clone());
         }
         if let Some(&Batch { commands, .. }) = state.open.as_ref() {
@@ -267,7 +291,7 @@ impl Queue {
         waits: &[Point],
         signals: &[Point],
     ) -> Result<u64> {
-        let value = self.submitted.load(Ordering::Acquire) + 1;
+        let value = self.submitted() + 1;
         let (waits, wait_values): (Vec<_>, Vec<_>) = waits.iter().copied().unzip();
         let (signals, signal_values): (Vec<_>, Vec<_>) =
             signals.iter().copied().chain([(self.timeline, value)]).unzip();
@@ -286,7 +310,7 @@ impl Queue {
             self.gpu.device().queue_submit(self.gpu.handles.queue, &[info], vk::Fence::null())
         }
         .map_err(failed("vkQueueSubmit"))?;
-        self.submitted.store(value, Ordering::Release);
+        lock(&self.progress).submitted = value;
         Ok(value)
     }
 }
@@ -295,7 +319,7 @@ impl Drop for Queue {
     fn drop(&mut self) {
         // The open batch is dropped unsent: nobody is left to see its results. The wait fails only
         // on a lost device, which runs nothing more.
-        let _ = self.wait(self.submitted.load(Ordering::Acquire));
+        let _ = self.wait(self.submitted());
         // SAFETY: no work is left that uses them.
         unsafe {
             self.gpu.device().destroy_command_pool(lock(&self.state).pool, None);

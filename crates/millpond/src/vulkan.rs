@@ -2,29 +2,19 @@
 
 use millpond_alloc_core::Result;
 pub use millpond_backend_vulkan::*;
-use millpond_storage::Storage;
-use millpond_storage::hold::{Hold, HoldMut};
+use millpond_storage::AnyBuffer;
 
-/// Binds storage, or a view of it, for a submission's commands.
-pub trait VulkanStorage<H: Hold> {
+/// Binds any buffer on a Vulkan device for a submission's commands.
+pub trait VulkanStorage: AnyBuffer {
     /// Where it lies, for commands that only read it.
-    fn vulkan(&self, submission: &mut Submission) -> Result<Binding>;
-
-    /// Where it lies, for commands that write it.
-    fn vulkan_mut(&mut self, submission: &mut Submission) -> Result<Binding>
-    where
-        H: HoldMut;
-}
-
-impl<H: Hold> VulkanStorage<H> for Storage<H> {
     fn vulkan(&self, submission: &mut Submission) -> Result<Binding> {
         submission.read(&self.span()?)
     }
 
-    fn vulkan_mut(&mut self, submission: &mut Submission) -> Result<Binding>
-    where
-        H: HoldMut,
-    {
+    /// Where it lies, for commands that write it.
+    fn vulkan_mut(&mut self, submission: &mut Submission) -> Result<Binding> {
         submission.write(&mut self.span_mut()?)
     }
 }
+
+impl<B: AnyBuffer + ?Sized> VulkanStorage for B {}

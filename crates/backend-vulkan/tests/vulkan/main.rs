@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod conformance;
+mod failures;
 mod harness;
 mod memory;
 mod submissions;

@@ -1,8 +1,6 @@
 //! Limits, atoms, staging and adoption.
 
-use std::ffi::{CStr, c_void};
-
-use millpond::vulkan::{Adopted, Usage, Vulkan, VulkanStorage, ash, ash::vk};
+use millpond::vulkan::{Adopted, Usage, Vulkan, VulkanStorage};
 use millpond::{Backend, DType, Error, Pool, Request, Storage, Stream};
 
 use crate::harness::{on, paths};
@@ -155,41 +153,6 @@ fn the_host_never_flushes_an_atom_that_it_shares_with_other_bytes() {
         storage.view_mut(..1)?.write(&[2u8])?;
         assert_eq!(vulkan.record(Stream::DEFAULT)?.is_some(), atom > 1, "parts are queued");
         assert_eq!(storage.to_bytes()?[..2], [2, 1]);
-        Ok(())
-    });
-}
-
-#[test]
-fn a_read_fails_when_a_lost_device_ends_its_wait() {
-    /// As some drivers do after a loss: every wait succeeds, since the timeline is at its end.
-    unsafe extern "system" fn at_end(_: vk::Device, _: vk::Semaphore, to: *mut u64) -> vk::Result {
-        // SAFETY: Vulkan's callers pass a place for the value.
-        unsafe { to.write(u64::MAX) };
-        vk::Result::SUCCESS
-    }
-    on([Vulkan::builder()], |owner| {
-        let (instance, handle) = (owner.instance(), owner.device().handle());
-        let load = |name: &CStr| match name.to_bytes() {
-            b"vkGetSemaphoreCounterValue" => at_end as *const c_void,
-            // SAFETY: the device is live, and of this instance.
-            _ => unsafe { instance.get_device_proc_addr(handle, name.as_ptr()) }
-                .map_or(std::ptr::null(), |function| function as *const c_void),
-        };
-        // SAFETY: each function has the signature that its name stands for.
-        let device = unsafe { ash::Device::load_with(load, handle) };
-        let (physical, family) = (owner.physical_device(), owner.queue_family());
-        let handles = Adopted::new(instance, physical, &device, family, owner.with_queue(|q| q)?);
-        // SAFETY: the owner outlives it and leaves the queue alone. The driver's real wait ends
-        // the work on the region before its release.
-        let read = unsafe {
-            let lost = Vulkan::builder().force_staging().adopt(handles)?;
-            let region = lost.acquire(1024, 64)?;
-            lost.fill(region.at(0), 4, 7, Stream::DEFAULT)?;
-            let read = lost.read(region.at(0), &mut [0; 4], Stream::DEFAULT);
-            lost.release(region);
-            read
-        };
-        assert!(matches!(read, Err(Error::DeviceLost(_))), "{read:?}");
         Ok(())
     });
 }
