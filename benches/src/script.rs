@@ -21,12 +21,12 @@ impl Script {
     pub fn of(trace: &Trace) -> Self {
         let (mut held, mut vacant) = (HashMap::new(), Vec::new());
         let steps = trace.events().filter_map(|event| match event {
-            Event::Alloc { id, demand } => {
+            Event::Alloc { id, demand, .. } => {
                 let slot = vacant.pop().unwrap_or(held.len());
                 held.insert(id, slot);
                 Some((slot, Some(demand.size)))
             }
-            Event::Free { id } => {
+            Event::Free { id, .. } => {
                 let slot = held.remove(&id)?;
                 vacant.push(slot);
                 Some((slot, None))

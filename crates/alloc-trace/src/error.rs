@@ -20,13 +20,13 @@ pub enum InvalidEvent {
     /// The live blocks add up to more than 64 bits can count.
     #[error("size {0} takes the live bytes beyond 64 bits")]
     Overflow(u64),
-    /// The trace is longer than [`Trace::MAX_ROWS`].
+    /// The trace has too many rows.
     #[error("the trace has more than the limit of {} rows", Trace::MAX_ROWS)]
     TooManyRows,
-    /// The trace names more than [`Trace::MAX_STREAMS`].
+    /// The trace names too many streams.
     #[error("the trace has more than the limit of {} streams", Trace::MAX_STREAMS)]
     TooManyStreams,
-    /// The distinct labels take more than [`Trace::MAX_LABEL_BYTES`].
+    /// The distinct labels take too many bytes.
     #[error("the distinct labels take more than the limit of {} bytes", Trace::MAX_LABEL_BYTES)]
     TooManyLabels,
 }

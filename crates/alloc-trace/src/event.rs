@@ -7,6 +7,7 @@
 #[non_exhaustive]
 pub enum Event<'a> {
     /// A block was allocated.
+    #[non_exhaustive]
     Alloc {
         /// Names the block until it is freed.
         id: u64,
@@ -14,11 +15,13 @@ pub enum Event<'a> {
         demand: Demand<'a>,
     },
     /// A block was freed.
+    #[non_exhaustive]
     Free {
         /// The block.
         id: u64,
     },
     /// A block is also used on another stream.
+    #[non_exhaustive]
     Use {
         /// The block.
         id: u64,
@@ -31,6 +34,23 @@ pub enum Event<'a> {
     Limit(Option<u64>),
     /// A request failed when it was recorded.
     Fail(Demand<'a>),
+}
+
+impl<'a> Event<'a> {
+    /// Makes an [`Event::Alloc`].
+    pub const fn alloc(id: u64, demand: Demand<'a>) -> Self {
+        Self::Alloc { id, demand }
+    }
+
+    /// Makes an [`Event::Free`].
+    pub const fn free(id: u64) -> Self {
+        Self::Free { id }
+    }
+
+    /// Makes an [`Event::Use`].
+    pub const fn use_on(id: u64, stream: u64) -> Self {
+        Self::Use { id, stream }
+    }
 }
 
 /// A request for memory as it was recorded, tied to no device.

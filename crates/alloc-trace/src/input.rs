@@ -1,5 +1,6 @@
 //! Opens a trace: tells gzip and the format by content, and bounds what is unpacked.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, ErrorKind, Read};
 use std::path::Path;
@@ -17,7 +18,7 @@ const HEAD_BYTES: u64 = 256;
 
 impl Trace {
     /// The most bytes that a trace file may hold, once unpacked.
-    pub const MAX_FILE_BYTES: u64 = 16 << 30;
+    pub(crate) const MAX_FILE_BYTES: u64 = 16 << 30;
 
     /// Reads the trace in a file: our CSV, a PyTorch memory snapshot or profile, or an RMM log,
     /// plain or gzipped. Of several devices the busiest is taken; see [`Trace::warnings`].
@@ -56,12 +57,14 @@ impl Trace {
 }
 
 fn read_any(input: impl Read, device: Option<&str>) -> Result<Trace, Fault> {
+    let file_bytes = &Cell::new(0);
+    let input = Counted { input, bytes: file_bytes };
     let mut input = unpack(input, Trace::MAX_FILE_BYTES).map_err(Fault::anywhere)?;
     let mut head = Vec::new();
     input.by_ref().take(HEAD_BYTES).read_to_end(&mut head).map_err(Fault::anywhere)?;
     let whole = head.as_slice().chain(input);
     match head[..] {
-        [0x80, 2..=5, ..] => snapshot::read(BufReader::new(whole), device),
+        [0x80, 2..=5, ..] => snapshot::read(BufReader::new(whole), file_bytes, device),
         [b'P', b'K', 3, 4, ..] => Err(Fault::anywhere(
             "this is a zip archive, such as a workbook or the work of torch.save, and not a trace",
         )),
@@ -76,6 +79,18 @@ fn read_any(input: impl Read, device: Option<&str>) -> Result<Trace, Fault> {
             }
             Ok(trace)
         }
+    }
+}
+
+/// Counts the bytes of the file itself, before any unpacking.
+struct Counted<'a, R> {
+    input: R,
+    bytes: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Counted<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.input.read(buffer).inspect(|&count| self.bytes.update(|sum| sum + count as u64))
     }
 }
 

@@ -26,7 +26,7 @@ mod record;
 mod replay;
 mod trace;
 
-pub use crate::csv::{CsvWriter, Lifetime, PackingProblem};
+pub use crate::csv::{Lifetime, PackingProblem};
 pub use error::{InvalidEvent, ReadError};
 pub use event::{Demand, Event};
 pub use meter::Meter;

@@ -89,7 +89,9 @@ impl Meter {
     }
 }
 
-// SAFETY: every call and every answer is the wrapped device's, unchanged.
+// SAFETY: every call and every answer is the wrapped device's, unchanged. A provided method would
+// answer for plain host memory instead, so the lint refuses to leave one out.
+#[deny(clippy::missing_trait_methods)]
 unsafe impl Backend for Meter {
     fn facts(&self) -> &Facts {
         self.device.facts()
@@ -187,6 +189,7 @@ unsafe impl Backend for Meter {
 }
 
 // SAFETY: as for `Backend`.
+#[deny(clippy::missing_trait_methods)]
 unsafe impl Paging for Meter {
     fn page_size(&self) -> u64 {
         self.device.paging().map_or(self.facts().alignment, Paging::page_size)

@@ -76,11 +76,11 @@ pub struct Trace {
 
 impl Trace {
     /// The most rows that a trace may have.
-    pub const MAX_ROWS: usize = 200_000_000;
+    pub(crate) const MAX_ROWS: usize = 200_000_000;
     /// The most distinct streams that a trace may name.
-    pub const MAX_STREAMS: usize = 4096;
+    pub(crate) const MAX_STREAMS: usize = 4096;
     /// The most bytes that a trace's distinct labels may take together.
-    pub const MAX_LABEL_BYTES: usize = 256 << 20;
+    pub(crate) const MAX_LABEL_BYTES: usize = 256 << 20;
 
     /// How many allocations, frees, uses and failed requests there are. Steps and limits are not
     /// counted.

@@ -132,10 +132,10 @@ fn an_endless_row_is_refused() {
 #[test]
 fn a_stream_beyond_the_limit_is_refused() {
     let mut builder = TraceBuilder::new();
-    builder.push(Event::Alloc { id: 0, demand: Demand::new(1) }).unwrap();
-    let limit = Trace::MAX_STREAMS as u64;
-    (0..limit).for_each(|stream| builder.push(Event::Use { id: 0, stream }).unwrap());
-    let beyond = builder.push(Event::Use { id: 0, stream: limit });
+    builder.push(Event::alloc(0, Demand::new(1))).unwrap();
+    let limit = 4096;
+    (0..limit).for_each(|stream| builder.push(Event::use_on(0, stream)).unwrap());
+    let beyond = builder.push(Event::use_on(0, limit));
     assert_eq!(beyond, Err(InvalidEvent::TooManyStreams));
 }
 
@@ -165,11 +165,11 @@ fn random_traces_survive_saving_and_opening() {
                 (0, _) => Event::Step,
                 (1, _) => Event::Limit(rng.bool().then_some(demand.size)),
                 (2, _) => Event::Fail(demand),
-                (3, Some(_)) => Event::Use { id, stream: demand.stream },
-                (_, Some(at)) => Event::Free { id: live.swap_remove(at) },
+                (3, Some(_)) => Event::use_on(id, demand.stream),
+                (_, Some(at)) => Event::free(live.swap_remove(at)),
                 (_, None) => {
                     live.push(id);
-                    Event::Alloc { id, demand }
+                    Event::alloc(id, demand)
                 }
             });
         }

@@ -96,9 +96,7 @@ fn another_device_can_be_chosen() {
 #[test]
 fn every_format_may_be_gzipped_but_not_cut_off_then() {
     for file in [SNAPSHOT, PROFILE, RMM] {
-        let mut packed = GzEncoder::new(Vec::new(), Compression::fast());
-        packed.write_all(file).unwrap();
-        let packed = packed.finish().unwrap();
+        let packed = gzip(file);
         assert_eq!(rows(&read(&packed)), rows(&read(file)));
         assert_refused(&packed[..packed.len() - 3], "cut off");
     }
@@ -161,6 +159,26 @@ fn deep_doubling_and_cyclic_pickles_cost_only_their_size() {
     }
     let shared = b"\x80\x04}\x8c\x0ddevice_traces](]}a2es.";
     assert_refused(&shared[..], "one list twice");
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut packed = GzEncoder::new(Vec::new(), Compression::default());
+    packed.write_all(bytes).unwrap();
+    packed.finish().unwrap()
+}
+
+#[test]
+fn a_small_gzipped_pickle_cannot_take_much_memory() {
+    let start = b"\x80\x04}\x8c\x0ddevice_traces]](}(\
+        \x8c\x06action\x8c\x03oom\x8c\x04sizeK\x01u";
+    // One record two million times over; and four million empty lists.
+    for filling in [b"2".repeat(2 << 20), b"]0".repeat(4 << 20)] {
+        let packed = gzip(&[&start[..], &filling, b"eas."].concat());
+        assert!(packed.len() < 16 << 10);
+        assert_refused(&packed[..], "unpack it first");
+    }
+    let plain = [&start[..], &b"2".repeat(1 << 20), b"eas."].concat();
+    assert_eq!(read(plain).event_count(), (1 << 20) + 1);
 }
 
 #[test]

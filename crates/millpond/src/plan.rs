@@ -42,12 +42,12 @@ pub fn from_trace(
             // Without paging, a pool keeps these in regions of their own.
             Event::Alloc { demand, .. } if demand.long_lived && !paged => {}
             // An empty request never reaches a pool's placement.
-            Event::Alloc { id, demand }
+            Event::Alloc { id, demand, .. }
                 if demand.size > 0 && *stream.get_or_insert(demand.stream) == demand.stream =>
             {
                 live.insert(id, run.allocate(demand.size, demand.align.unwrap_or(1)));
             }
-            Event::Free { id } => live.remove(&id).into_iter().for_each(|index| run.free(index)),
+            Event::Free { id, .. } => live.remove(&id).into_iter().for_each(|index| run.free(index)),
             Event::Step => run.end_step(),
             _ => {}
         }

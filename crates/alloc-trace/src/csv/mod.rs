@@ -11,7 +11,7 @@ mod write;
 
 pub use problem::{Lifetime, PackingProblem};
 use table::Table;
-pub use write::CsvWriter;
+pub(crate) use write::CsvWriter;
 
 use crate::Trace;
 use crate::error::Fault;

@@ -15,18 +15,14 @@ const PLAIN_COLUMNS: usize = 4;
 
 /// Writes a trace as its events happen, without keeping them.
 #[derive(Debug)]
-pub struct CsvWriter<W: Write> {
+pub(crate) struct CsvWriter<W: Write> {
     csv: csv::Writer<W>,
     columns: usize,
 }
 
 impl<W: Write> CsvWriter<W> {
     /// Starts a trace that has every optional column.
-    ///
-    /// # Errors
-    ///
-    /// If `output` fails.
-    pub fn new(output: W) -> io::Result<Self> {
+    pub(crate) fn new(output: W) -> io::Result<Self> {
         Self::with_columns(output, COLUMNS.len())
     }
 
@@ -36,12 +32,7 @@ impl<W: Write> CsvWriter<W> {
         Ok(Self { csv, columns })
     }
 
-    /// Appends an event.
-    ///
-    /// # Errors
-    ///
-    /// If the output fails.
-    pub fn write(&mut self, event: Event<'_>) -> io::Result<()> {
+    pub(crate) fn write(&mut self, event: Event<'_>) -> io::Result<()> {
         let none = Demand::new(0);
         let (op, id, size, stream, demand) = match event {
             Event::Alloc { id, demand } => {
@@ -74,15 +65,6 @@ impl<W: Write> CsvWriter<W> {
     pub(crate) fn flush(&mut self) -> io::Result<()> {
         self.csv.flush()
     }
-
-    /// Writes out what is buffered, and gives the output back.
-    ///
-    /// # Errors
-    ///
-    /// If the output fails.
-    pub fn finish(self) -> io::Result<W> {
-        self.csv.into_inner().map_err(csv::IntoInnerError::into_error)
-    }
 }
 
 impl Trace {
@@ -97,7 +79,7 @@ impl Trace {
         let columns = if plain { PLAIN_COLUMNS } else { COLUMNS.len() };
         let mut writer = CsvWriter::with_columns(output, columns)?;
         self.events().try_for_each(|event| writer.write(event))?;
-        writer.finish().map(drop)
+        writer.flush()
     }
 
     /// Writes the trace to a CSV file, gzipped if the name ends in `.gz`.

@@ -1,5 +1,6 @@
 //! PyTorch's files: memory snapshots, which we read and write, and profiles.
 
+mod budget;
 mod frames;
 mod layout;
 mod pickle;

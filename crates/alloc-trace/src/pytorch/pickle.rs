@@ -8,13 +8,14 @@
 
 use std::io::{self, BufRead, ErrorKind};
 
+use super::budget::Budget;
 use crate::error::Fault;
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 const MAX_OPEN_MARKS: usize = 128;
 const MAX_STACK: usize = 1 << 24;
-/// Also keeps every index within 32 bits.
-const MAX_DECODED_BYTES: usize = 2 << 30;
+/// About what the heap adds to a small allocation.
+const HEAP_OVERHEAD: usize = 32;
 /// Picklers number the memo densely, so an index may pass the count of bytes read by only this.
 const MAX_MEMO_GAP: usize = 1 << 16;
 
@@ -59,14 +60,17 @@ pub(super) struct Pickle {
 
 impl Pickle {
     /// Returns the tables and the outermost value.
-    pub(super) fn read(input: impl BufRead) -> Result<(Self, Value), Fault> {
+    pub(super) fn read(
+        input: impl BufRead,
+        budget: &mut Budget<'_>,
+    ) -> Result<(Self, Value), Fault> {
         let mut machine = Machine {
             input,
             pickle: Self::default(),
             stack: Vec::new(),
             marks: Vec::new(),
             memo: Vec::new(),
-            decoded_bytes: 0,
+            budget,
             offset: 0,
         };
         let root = machine.run().map_err(|error| match error.kind() {
@@ -150,13 +154,13 @@ impl<'a> Record<'a> {
     }
 }
 
-struct Machine<R> {
+struct Machine<'a, 'f, R> {
     input: R,
     pickle: Pickle,
     stack: Vec<Value>,
     marks: Vec<usize>,
     memo: Vec<Option<Value>>,
-    decoded_bytes: usize,
+    budget: &'a mut Budget<'f>,
     offset: u64,
 }
 
@@ -168,7 +172,7 @@ fn beyond(limit: &str) -> io::Error {
     io::Error::other(format!("the pickle passes the limit of {limit}"))
 }
 
-impl<R: BufRead> Machine<R> {
+impl<R: BufRead> Machine<'_, '_, R> {
     fn run(&mut self) -> io::Result<Value> {
         loop {
             let opcode = self.unsigned(1)? as u8;
@@ -285,21 +289,16 @@ impl<R: BufRead> Machine<R> {
         let mut wide = [if negative { 0xff } else { 0 }; 16];
         let Some(low) = wide.get_mut(..bytes.len()) else { return Ok(Value::Other) };
         low.copy_from_slice(&bytes);
-        self.spend(size_of::<i128>())?;
+        self.budget.spend(size_of::<i128>())?;
         self.pickle.numbers.push(i128::from_le_bytes(wide));
         Ok(Value::Number(self.pickle.numbers.len() as u32 - 1))
     }
 
     fn text(&mut self, width: usize) -> io::Result<Value> {
         let text = Box::<str>::from(String::from_utf8_lossy(&self.bytes(width)?));
-        self.spend(size_of::<Box<str>>() + text.len())?;
+        self.budget.spend(size_of::<Box<str>>() + HEAP_OVERHEAD + text.len())?;
         self.pickle.texts.push(text);
         Ok(Value::Text(self.pickle.texts.len() as u32 - 1))
-    }
-
-    fn spend(&mut self, bytes: usize) -> io::Result<()> {
-        self.decoded_bytes += bytes;
-        if self.decoded_bytes > MAX_DECODED_BYTES { Err(beyond("2 GiB of values")) } else { Ok(()) }
     }
 
     /// Where the last `count` values start. They may not reach below an open mark.
@@ -319,7 +318,8 @@ impl<R: BufRead> Machine<R> {
 
     /// Moves the stack's values from `from` on into a new container.
     fn container(&mut self, from: usize) -> io::Result<u32> {
-        self.spend(size_of::<Vec<Value>>() + size_of_val(&self.stack[from..]))?;
+        let items = size_of_val(&self.stack[from..]);
+        self.budget.spend(size_of::<Vec<Value>>() + HEAP_OVERHEAD + items)?;
         self.pickle.containers.push(self.stack.drain(from..).collect());
         Ok(self.pickle.containers.len() as u32 - 1)
     }
@@ -327,7 +327,7 @@ impl<R: BufRead> Machine<R> {
     /// Moves the stack's values from `from` on into the container beneath them.
     fn extend(&mut self, from: usize, pairs: bool) -> io::Result<()> {
         let count = self.stack.len() - from;
-        self.spend(count * size_of::<Value>())?;
+        self.budget.spend(count * size_of::<Value>())?;
         let index = match self.stack[self.last(count + 1)?] {
             Value::List(index) if !pairs => index,
             Value::Dict(index) if pairs && count.is_multiple_of(2) => index,
@@ -342,7 +342,7 @@ impl<R: BufRead> Machine<R> {
             if index as u64 > self.offset + MAX_MEMO_GAP as u64 {
                 return Err(damaged("a memo index is out of sequence"));
             }
-            self.spend((gap + 1) * size_of::<Value>())?;
+            self.budget.spend((gap + 1) * size_of::<Value>())?;
             self.memo.resize(index + 1, None);
         }
         self.memo[index] = Some(self.top()?);

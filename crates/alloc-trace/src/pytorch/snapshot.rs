@@ -1,8 +1,10 @@
 //! Reads a PyTorch memory snapshot: the segments at its end, and the history that led there.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::io::BufRead;
 
+use super::budget::Budget;
 use super::frames::Stacks;
 use super::pickle::{Pickle, Record, Value};
 use super::{RESERVED_KEY, STEP};
@@ -10,10 +12,20 @@ use crate::Trace;
 use crate::error::Fault;
 use crate::history::{Action, Devices, Entry};
 
-pub(crate) fn read(input: impl BufRead, device: Option<&str>) -> Result<Trace, Fault> {
-    let (pickle, root) = Pickle::read(input)?;
+/// About what a record becomes: an entry, a trace's rows, and places in the tables between them.
+const RECORD_BYTES: usize = 192;
+
+/// `file_bytes` counts what has been read of the file, which `input` may be unpacked from.
+pub(crate) fn read(
+    input: impl BufRead,
+    file_bytes: &Cell<u64>,
+    device: Option<&str>,
+) -> Result<Trace, Fault> {
+    let mut budget = Budget::new(file_bytes);
+    let (pickle, root) = Pickle::read(input, &mut budget)?;
     let mut reader = Reader {
         pickle: &pickle,
+        budget,
         devices: Devices::default(),
         stacks: Stacks::default(),
         walked: HashSet::new(),
@@ -41,6 +53,7 @@ pub(crate) fn read(input: impl BufRead, device: Option<&str>) -> Result<Trace, F
 
 struct Reader<'a> {
     pickle: &'a Pickle,
+    budget: Budget<'a>,
     devices: Devices,
     stacks: Stacks,
     walked: HashSet<Value>,
@@ -55,6 +68,7 @@ impl<'a> Reader<'a> {
         if !items.is_empty() && !self.walked.insert(list) {
             return Err(fault("uses one list twice"));
         }
+        self.budget.spend(items.len().saturating_mul(RECORD_BYTES)).map_err(Fault::anywhere)?;
         Ok(items)
     }
 

@@ -6,7 +6,8 @@ use std::io;
 
 use millpond_alloc_core::{Request, Stream};
 
-use crate::{CsvWriter, Demand, Event, Trace, TraceBuilder};
+use crate::csv::CsvWriter;
+use crate::{Demand, Event, Trace, TraceBuilder};
 
 /// An [`Event`] that owns its label.
 #[derive(Debug)]

@@ -12,7 +12,8 @@ use millpond_alloc_core::{
     Allocator, Backend, Block, Error, ForeignBlock, Request, Result, Stats, Stream, ToAllocator,
 };
 
-use crate::{CsvWriter, Trace};
+use crate::Trace;
+use crate::csv::CsvWriter;
 use log::{Entry, Log, Ring};
 
 /// Records requests, frees, streams, labels, steps, limits and requests that found no room.

@@ -194,10 +194,10 @@ fn a_steady_step_of_a_repeating_trace_makes_no_driver_call() -> Outcome {
     let (mut live, mut calls) = (HashMap::new(), Vec::new());
     for event in trace.events() {
         match event {
-            Event::Alloc { id, demand } => {
+            Event::Alloc { id, demand, .. } => {
                 live.insert(id, pool.allocate(&Request::new(demand.size))?);
             }
-            Event::Free { id } => pool.deallocate(live.remove(&id).ok_or("not live")?)?,
+            Event::Free { id, .. } => pool.deallocate(live.remove(&id).ok_or("not live")?)?,
             Event::Step => {
                 pool.end_step();
                 calls.push(driver.total_calls());

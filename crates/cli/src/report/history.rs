@@ -116,7 +116,7 @@ impl<'a> History<'a> {
                         refused = size;
                     }
                 }
-                Event::Free { id } => {
+                Event::Free { id, .. } => {
                     event += 1;
                     if let Some(index) = life_of_id.remove(&id) {
                         let life = &mut history.lives[index];
