@@ -2,6 +2,9 @@
  *
  * Each device has one pool, made at its first use with the settings in MILLPOND_CONF, in the
  * device's primary context, which the CUDA runtime uses too. Any thread may call any function.
+ *
+ * A program built with this header works with every later library: functions and statuses are only
+ * added, and millpond_stats grows only at its end.
  */
 #ifndef MILLPOND_H
 #define MILLPOND_H
@@ -17,7 +20,7 @@ extern "C" {
  * cudaStreamPerThread is refused. Pass any other to millpond_close_stream before destroying it. */
 typedef struct CUstream_st *millpond_stream;
 
-/* Later versions may add failures. */
+/* Take any status that you do not know for a failure. */
 typedef enum millpond_status {
     MILLPOND_OK = 0,
     MILLPOND_OUT_OF_MEMORY = 1,
@@ -25,7 +28,9 @@ typedef enum millpond_status {
     MILLPOND_UNAVAILABLE = 3, /* No driver, or no such device. */
     MILLPOND_UNSUPPORTED = 4,
     MILLPOND_DEVICE_ERROR = 5,
-    MILLPOND_INTERNAL_ERROR = 6 /* A bug in this library. */
+    MILLPOND_INTERNAL_ERROR = 6, /* A bug in this library. */
+    /* Never returned. It keeps the type 32 bits wide, and later statuses within its range. */
+    MILLPOND_STATUS_MAX = 0x7fffffff
 } millpond_status;
 
 /* In bytes, reserved = live + padding + pending + held + cached. */
@@ -64,7 +69,8 @@ millpond_status millpond_record_stream(void *pointer, millpond_stream stream);
 /* Stops using `stream`, which may then be destroyed. Its blocks stay valid. */
 millpond_status millpond_close_stream(millpond_stream stream);
 
-/* Fills *stats. Pass sizeof(millpond_stats), which lets later versions add fields. */
+/* Fills *stats. Pass sizeof(millpond_stats), which lets later versions add fields. Those that an
+ * older library does not know are zero. */
 millpond_status millpond_get_stats(int device, millpond_stats *stats, size_t size);
 
 /* Starts the peaks again from the present values. */
