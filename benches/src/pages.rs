@@ -22,6 +22,7 @@ pages! {
     #[cfg(feature = "cuda")]
     cuda "docs/cuda.md",
     devices "docs/devices.md",
+    getting_started "docs/getting-started.md",
     integrations "docs/integrations.md",
     dlpack "docs/dlpack.md",
     planning "docs/planning.md",
