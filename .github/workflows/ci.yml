@@ -36,6 +36,9 @@ jobs:
       - name: Keep line endings as committed
         run: git config --global core.autocrlf false
       - uses: actions/checkout@v4
+        with:
+          # `cargo xtask package` depends on the checkout by its git URL.
+          fetch-depth: 0
       # The oldest supported version: it proves `rust-version`, and new lints arrive only by choice.
       - name: Install Rust
         run: |

@@ -6,7 +6,9 @@ mod backend;
 mod bench;
 mod bundle;
 mod ci;
+mod deny;
 mod lint;
+mod package;
 mod process;
 mod sanitize;
 mod soak;
@@ -44,15 +46,27 @@ const COMMANDS: &[Task] = &[
         run: soak::run,
     },
     Task {
+        name: "deny",
+        arguments: "",
+        about: "Check the licences and sources of dependencies",
+        run: deny::run,
+    },
+    Task {
+        name: "package",
+        arguments: "[--quick]",
+        about: "Package the crates, and use them from outside the checkout",
+        run: package::run,
+    },
+    Task {
         name: "ci",
         arguments: "",
-        about: "Run lint, test and the quick sanitizers",
+        about: "Run lint, deny, test, and the quick package and sanitize",
         run: ci::run,
     },
     Task {
         name: "bench",
-        arguments: "[--rounds N] [--no-peer]",
-        about: "Replay the traces beside PyTorch's allocator",
+        arguments: "[PART] [OPTIONS]",
+        about: "Measure beside other allocators: traces, cpu, threads, scale",
         run: bench::run,
     },
     Task {
