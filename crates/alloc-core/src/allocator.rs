@@ -20,6 +20,9 @@ use crate::{
 /// - Its bytes are not reused, moved or released while it is live, while a capture holds it, or
 ///   while work queued on its streams may touch them.
 /// - A block that the allocator did not make is refused.
+/// - `backend` never changes. `allocate_zeroed` gives zeros, in order on the block's stream.
+///   `mark_used` leaves the stream [noted](Block::note_stream) in the block. `grow` keeps the
+///   block's place and bytes, never shrinks it, and on success leaves it the size asked.
 pub unsafe trait Allocator: Any + Debug + Send + Sync {
     /// The back end whose memory this hands out.
     fn backend(&self) -> &Arc<dyn Backend>;

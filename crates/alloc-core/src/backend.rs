@@ -19,6 +19,8 @@ use crate::{Error, Facts, Fence, Location, Region, Result, Span, Stream};
 ///   was asked. With [`Facts::host_access`], each has a host pointer.
 /// - Transfers touch only the bytes that they name, and take effect in stream order.
 /// - A fence passes only when all work queued before it on its stream has finished.
+///   `record`, `order`, `synchronize` and `is_finished` keep their word too.
+/// - A region made by others, with only an address, is worked on by that address or refused.
 pub unsafe trait Backend: Any + Debug + Send + Sync {
     /// The device's fixed facts.
     fn facts(&self) -> &Facts;

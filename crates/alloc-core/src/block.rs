@@ -53,7 +53,7 @@ struct Header {
 
 // SAFETY: the pointer stands for a `&Region`, which is `Send`, and outlives the block.
 unsafe impl Send for Block {}
-// SAFETY: as above; all mutation through `&self` is behind the mutex.
+// SAFETY: as above; `&Region` is `Sync` too, and all mutation through `&self` is synchronised.
 unsafe impl Sync for Block {}
 
 impl Block {

@@ -44,7 +44,8 @@ impl Capture {
     /// Closes the scope, after the device has stopped recording. A second call does nothing.
     pub fn end(&mut self) {
         if std::mem::take(&mut self.recording) {
-            // SAFETY: this handle began the capture, and its holder says that recording is over.
+            // SAFETY: this handle began the capture. Whoever records a graph over our blocks has
+            // taken their native handles, and answers for ending that recording first.
             unsafe { self.allocator.end_capture(self.id) };
         }
     }
@@ -60,7 +61,8 @@ impl Capture {
 impl Drop for Capture {
     fn drop(&mut self) {
         self.end();
-        // SAFETY: this handle stands for the graph, and knows every stream that it ran on.
+        // SAFETY: this handle began and ended the capture. Whoever launches the graph answers for
+        // naming its streams, and for keeping this handle until the last launch.
         unsafe { self.allocator.release_capture(self.id, &self.streams) };
     }
 }

@@ -1,9 +1,10 @@
 //! No pooling: one region for each block.
 
-use std::sync::{Arc, Mutex};
-use std::thread;
+use std::cell::Cell;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use crate::events::event;
+use crate::unwind::{contain, finally};
 use crate::{
     Allocator, Backend, Block, Books, CaptureId, Error, Fence, ForeignBlock, OutOfMemory, Owner,
     Region, Request, Result, Stats, Stream, ToBackend, lock,
@@ -19,6 +20,13 @@ pub struct Direct {
     backend: Arc<dyn Backend>,
     owner: Owner,
     state: Mutex<State>,
+    /// Signalled when a collector is done.
+    collected: Condvar,
+}
+
+thread_local! {
+    /// A collector runs user code, which may allocate, and must then not wait for itself.
+    static COLLECTING: Cell<bool> = const { Cell::new(false) };
 }
 
 #[derive(Debug, Default)]
@@ -29,6 +37,8 @@ struct State {
     promised: u64,
     /// Threads that have taken pending regions away to release them.
     collectors: usize,
+    /// Threads that wait for one. With none, a free needs no system call to wake them.
+    waiters: usize,
     /// Regions ever released.
     released: u64,
     frozen: bool,
@@ -47,6 +57,25 @@ struct Freed {
     captures: Vec<CaptureId>,
     unfenced: Vec<Stream>,
     fences: Vec<Fence>,
+}
+
+/// The pending regions that one collector has in hand. Those left go back when it is dropped.
+struct Batch<'a> {
+    direct: &'a Direct,
+    regions: Vec<Freed>,
+    nested: bool,
+}
+
+impl Drop for Batch<'_> {
+    fn drop(&mut self) {
+        COLLECTING.set(self.nested);
+        let mut state = lock(&self.direct.state);
+        state.pending.append(&mut self.regions);
+        state.collectors -= 1;
+        if state.waiters > 0 {
+            self.direct.collected.notify_all();
+        }
+    }
 }
 
 impl State {
@@ -79,7 +108,8 @@ impl Direct {
     /// An allocator over `backend`, with no limit.
     pub fn new(backend: impl ToBackend) -> Arc<Self> {
         let backend = backend.to_backend();
-        Arc::new(Self { backend, owner: Owner::unique(), state: Mutex::default() })
+        let (state, collected) = Default::default();
+        Arc::new(Self { backend, owner: Owner::unique(), state, collected })
     }
 
     fn serve(&self, request: &Request) -> Result<Block> {
@@ -97,7 +127,7 @@ impl Direct {
         let region = loop {
             match self.acquire(size, align) {
                 Err(Error::DeviceFull(_)) if self.collect(size)? > 0 => {}
-                Err(Error::DeviceFull(_)) if self.others_released(&mut seen) => thread::yield_now(),
+                Err(Error::DeviceFull(_)) if self.others_collected(&mut seen) => {}
                 Err(Error::DeviceFull(_)) => {
                     let (device, size, stats) = (&*facts.name, request.size, self.stats());
                     event!(
@@ -134,10 +164,17 @@ impl Direct {
         Ok(block)
     }
 
-    /// Whether other threads are releasing regions, or have released any since `seen`.
-    fn others_released(&self, seen: &mut u64) -> bool {
-        let state = lock(&self.state);
-        std::mem::replace(seen, state.released) != state.released || state.collectors > 0
+    /// Whether to try again, since other threads have released regions after `seen`, or had some
+    /// in hand. It waits for one of those threads.
+    fn others_collected(&self, seen: &mut u64) -> bool {
+        let mut state = lock(&self.state);
+        let waits = state.released == *seen && state.collectors > 0 && !COLLECTING.get();
+        if waits {
+            state.waiters += 1;
+            state = self.collected.wait(state).unwrap_or_else(PoisonError::into_inner);
+            state.waiters -= 1;
+        }
+        std::mem::replace(seen, state.released) != state.released || waits
     }
 
     fn acquire(&self, size: u64, align: u64) -> Result<Region> {
@@ -148,14 +185,15 @@ impl Direct {
         }
         state.promised += size;
         drop(state);
-        let region = self.backend.acquire(size, align);
-        let mut state = lock(&self.state);
-        state.promised -= size;
-        state.books.device_calls += 1;
-        if let Ok(region) = &region {
-            state.books.acquired(region.size());
-        }
-        region
+        let book = |outcome: Option<&Result<Region>>| {
+            let mut state = lock(&self.state);
+            state.promised -= size;
+            state.books.device_calls += 1;
+            if let Some(Ok(region)) = outcome {
+                state.books.acquired(region.size());
+            }
+        };
+        finally(|| self.backend.acquire(size, align), book)
     }
 
     /// Releases the pending regions that the device has finished with, waiting for fences until
@@ -166,31 +204,31 @@ impl Direct {
             return Ok(0);
         }
         state.collectors += 1;
-        let pending = std::mem::take(&mut state.pending);
+        let regions = std::mem::take(&mut state.pending);
         drop(state);
-        let (mut released, mut failure, mut kept) = (0, None, Vec::new());
-        for mut freed in pending {
-            match self.is_done(&mut freed, released < wanted) {
-                Ok(true) => {
-                    let size = freed.region.size();
-                    // SAFETY: its block was freed, no capture holds it, and its fences passed.
-                    unsafe { self.backend.release(freed.region) };
-                    released += size;
-                    let mut state = lock(&self.state);
-                    state.released += 1;
-                    state.books.pending -= size;
-                    state.books.released(size);
-                    state.books.device_calls += 1;
-                    continue;
-                }
-                Ok(false) | Err(Error::Recording(_)) => {}
-                Err(error) => failure = Some(error),
-            }
-            kept.push(freed);
+        let mut batch = Batch { direct: self, regions, nested: COLLECTING.replace(true) };
+        let (mut released, mut failure) = (0, None);
+        // Only a region that is done leaves the batch, so a panic loses none.
+        let done = batch.regions.extract_if(.., |freed| {
+            let done = match self.is_done(freed, released < wanted) {
+                Err(Error::Recording(_)) => false,
+                done => done.map_err(|error| failure = Some(error)).unwrap_or(false),
+            };
+            released += if done { freed.region.size() } else { 0 };
+            done
+        });
+        for Freed { region, .. } in done {
+            let size = region.size();
+            let book = |_: Option<&()>| {
+                let mut state = lock(&self.state);
+                state.released += 1;
+                state.books.pending -= size;
+                state.books.released(size);
+                state.books.device_calls += 1;
+            };
+            // SAFETY: its block was freed, no capture holds it, and its fences passed.
+            finally(|| unsafe { self.backend.release(region) }, book);
         }
-        let mut state = lock(&self.state);
-        state.pending.append(&mut kept);
-        state.collectors -= 1;
         failure.map_or(Ok(released), Err)
     }
 
@@ -339,14 +377,15 @@ unsafe impl Allocator for Direct {
 
 impl Drop for Direct {
     fn drop(&mut self) {
-        self.unfreeze();
-        let lost = matches!(self.trim(), Err(Error::DeviceLost(_)));
-        let mut state = lock(&self.state);
-        let State { held, pending, .. } = &mut *state;
-        for freed in held.drain(..).chain(pending.drain(..)) {
-            if lost {
+        let trimmed = contain(|| {
+            self.unfreeze();
+            self.trim()
+        });
+        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        for freed in state.held.drain(..).chain(state.pending.drain(..)) {
+            if matches!(trimmed, Some(Err(Error::DeviceLost(_)))) {
                 // SAFETY: its block was freed, and a lost device runs no more work.
-                unsafe { self.backend.release(freed.region) };
+                contain(|| unsafe { self.backend.release(freed.region) });
             } else {
                 // Work may still touch it, so not even its native handle may be dropped.
                 std::mem::forget(freed.region);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::{
-    Backend, Direct, Error, Facts, Fence, Location, Region, Result, Span, Stream, ToBackend,
+    Backend, Direct, Error, Facts, Fence, Location, Paging, Region, Result, Span, Stream, ToBackend,
 };
 
 impl Direct {
@@ -76,6 +76,23 @@ impl<A, F> fmt::Debug for Foreign<A, F> {
     }
 }
 
+/// Writes methods that pass their arguments to the device.
+macro_rules! to_device {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
+        fn $name(&self, $($argument: $type),*) $(-> $output)? {
+            self.device.$name($($argument),*)
+        }
+    )*};
+    ($(unsafe fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
+        unsafe fn $name(&self, $($argument: $type),*) -> $output {
+            // SAFETY: the caller's promise, and the device can reach the foreign memory.
+            unsafe { self.device.$name($($argument),*) }
+        }
+    )*};
+}
+
+// A method that fell back to its default would skip the device's streams.
+#[deny(clippy::missing_trait_methods)]
 // SAFETY: `from_fns` vouches for the memory, `acquire` aligns it, and the rest is the device's.
 unsafe impl<A, F> Backend for Foreign<A, F>
 where
@@ -86,8 +103,8 @@ where
         &self.facts
     }
 
-    fn free_bytes(&self) -> Result<Option<u64>> {
-        self.device.free_bytes()
+    fn paging(&self) -> Option<&dyn Paging> {
+        None
     }
 
     fn acquire(&self, size: u64, align: u64) -> Result<Region> {
@@ -120,71 +137,23 @@ where
         }
     }
 
-    unsafe fn read(&self, from: Location<'_>, into: &mut [u8], stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise, and the device can reach the foreign memory.
-        unsafe { self.device.read(from, into, stream) }
+    to_device! {
+        unsafe fn read(from: Location<'_>, into: &mut [u8], stream: Stream) -> Result<()>;
+        unsafe fn write(to: Location<'_>, bytes: &[u8], stream: Stream) -> Result<()>;
+        unsafe fn copy(from: Location<'_>, to: Location<'_>, len: u64, on: Stream) -> Result<()>;
+        unsafe fn copy_from_peer(from: &Span<'_>, to: Location<'_>, on: Stream) -> Result<bool>;
+        unsafe fn fill(to: Location<'_>, len: u64, byte: u8, stream: Stream) -> Result<()>;
     }
 
-    unsafe fn write(&self, to: Location<'_>, bytes: &[u8], stream: Stream) -> Result<()> {
-        // SAFETY: as in `read`.
-        unsafe { self.device.write(to, bytes, stream) }
-    }
-
-    unsafe fn copy(
-        &self,
-        from: Location<'_>,
-        to: Location<'_>,
-        len: u64,
-        stream: Stream,
-    ) -> Result<()> {
-        // SAFETY: as in `read`.
-        unsafe { self.device.copy(from, to, len, stream) }
-    }
-
-    unsafe fn copy_from_peer(
-        &self,
-        from: &Span<'_>,
-        to: Location<'_>,
-        stream: Stream,
-    ) -> Result<bool> {
-        // SAFETY: as in `read`.
-        unsafe { self.device.copy_from_peer(from, to, stream) }
-    }
-
-    unsafe fn fill(&self, to: Location<'_>, len: u64, byte: u8, stream: Stream) -> Result<()> {
-        // SAFETY: as in `read`.
-        unsafe { self.device.fill(to, len, byte, stream) }
-    }
-
-    fn create_stream(&self) -> Result<Stream> {
-        self.device.create_stream()
-    }
-
-    fn close_stream(&self, stream: Stream) {
-        self.device.close_stream(stream);
-    }
-
-    fn is_finished(&self, stream: Stream) -> bool {
-        self.device.is_finished(stream)
-    }
-
-    fn record(&self, stream: Stream) -> Result<Option<Fence>> {
-        self.device.record(stream)
-    }
-
-    fn poll(&self, fence: Fence) -> Result<bool> {
-        self.device.poll(fence)
-    }
-
-    fn wait(&self, fence: Fence) -> Result<()> {
-        self.device.wait(fence)
-    }
-
-    fn order(&self, stream: Stream, fence: Fence) -> Result<()> {
-        self.device.order(stream, fence)
-    }
-
-    fn synchronize(&self, stream: Stream) -> Result<()> {
-        self.device.synchronize(stream)
+    to_device! {
+        fn free_bytes() -> Result<Option<u64>>;
+        fn create_stream() -> Result<Stream>;
+        fn close_stream(stream: Stream);
+        fn is_finished(stream: Stream) -> bool;
+        fn record(stream: Stream) -> Result<Option<Fence>>;
+        fn poll(fence: Fence) -> Result<bool>;
+        fn wait(fence: Fence) -> Result<()>;
+        fn order(stream: Stream, fence: Fence) -> Result<()>;
+        fn synchronize(stream: Stream) -> Result<()>;
     }
 }

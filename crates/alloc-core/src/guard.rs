@@ -1,5 +1,6 @@
 //! A block that frees itself.
 
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -31,25 +32,25 @@ use crate::{Allocator, Block, Request, Result, Stream, ToAllocator};
 #[must_use = "dropping a guard frees its block"]
 pub struct AllocGuard {
     allocator: Arc<dyn Allocator>,
-    block: Block,
+    block: ManuallyDrop<Block>,
 }
 
 impl AllocGuard {
     /// Takes a block whose bytes are unspecified.
     pub fn new(allocator: impl ToAllocator, request: &Request) -> Result<Self> {
         let allocator = allocator.to_allocator();
-        Ok(Self { block: allocator.allocate(request)?, allocator })
+        Ok(Self { block: ManuallyDrop::new(allocator.allocate(request)?), allocator })
     }
 
     /// Takes a block whose bytes are zero.
     pub fn zeroed(allocator: impl ToAllocator, request: &Request) -> Result<Self> {
         let allocator = allocator.to_allocator();
-        Ok(Self { block: allocator.allocate_zeroed(request)?, allocator })
+        Ok(Self { block: ManuallyDrop::new(allocator.allocate_zeroed(request)?), allocator })
     }
 
     /// Guards a block that `allocator` made. Any other block is refused on drop, and so leaks.
     pub fn from_block(allocator: impl ToAllocator, block: Block) -> Self {
-        Self { allocator: allocator.to_allocator(), block }
+        Self { allocator: allocator.to_allocator(), block: ManuallyDrop::new(block) }
     }
 
     /// The allocator that the block goes back to.
@@ -64,10 +65,6 @@ impl AllocGuard {
 
     /// Hands over the block without freeing it.
     pub fn release(mut self) -> Block {
-        self.take()
-    }
-
-    fn take(&mut self) -> Block {
         std::mem::replace(&mut self.block, Block::empty(1, Stream::DEFAULT))
     }
 }
@@ -83,7 +80,8 @@ impl Deref for AllocGuard {
 
 impl Drop for AllocGuard {
     fn drop(&mut self) {
-        let block = self.take();
+        // SAFETY: the field is not used again. A stand-in would cost a heap allocation.
+        let block = unsafe { ManuallyDrop::take(&mut self.block) };
         if block.location().is_some() {
             // Only a foreign block is refused, and its own allocator is not known here.
             let _ = self.allocator.deallocate(block);

@@ -38,12 +38,15 @@ mod facts;
 mod from_fns;
 mod guard;
 pub mod null;
+#[cfg(doctest)]
+mod refused;
 mod region;
 mod request;
 mod snapshot;
 mod span;
 mod stats;
 mod stream;
+mod unwind;
 mod uses;
 
 pub use adaptors::{Debugging, Leak, LeakReport, Tracking, TrackingBuilder, Violation};

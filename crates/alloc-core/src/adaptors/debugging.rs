@@ -1,6 +1,7 @@
 //! Known bytes in new and freed blocks, and guards around live ones.
 
 use std::collections::{HashMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex};
 
 use super::guarded::{GUARD_LEN, Guarded, Violation};
@@ -38,7 +39,8 @@ pub struct Debugging {
 struct State {
     /// The upstream's blocks stay here, under the tokens of the narrower ones that users get. If
     /// users had them, safe code could give one to the upstream with the wrong bounds.
-    blocks: HashMap<u64, Guarded>,
+    /// Each is shared, so that the upstream and the device are called with the table unlocked.
+    blocks: HashMap<u64, Arc<Guarded>>,
     next_token: u64,
     violations: Vec<Violation>,
     recording: Vec<CaptureId>,
@@ -127,34 +129,83 @@ impl Debugging {
         let Some(at) = guarded.at(front) else {
             return Err(Error::Corrupt(format!("the upstream gave no memory for {wide:?}")));
         };
-        let mut state = lock(&self.state);
-        let token = state.next_token;
+        let token = {
+            let mut state = lock(&self.state);
+            state.next_token += 1;
+            state.next_token
+        };
         // SAFETY: the bytes lie in the upstream's block, which is lent to nobody else, and is
         // freed only when this one comes back.
         let block = unsafe { Block::new(at, request.size, request.stream, self.owner, token) };
         copy_marks(&guarded.whole, &block, self.device());
-        state.next_token += 1;
+        let mut state = lock(&self.state);
         state.add_live(request.size);
         state.overhead += overhead;
         state.total_overhead = state.total_overhead.wrapping_add(overhead);
-        state.blocks.insert(token, guarded);
+        state.blocks.insert(token, Arc::new(guarded));
         Ok(block)
     }
 
-    /// Takes a block out of the table and checks its guards. Also says whether it is at rest: no
-    /// capture records, and its streams have finished.
-    fn withdraw(&self, block: &Block) -> Option<(Guarded, bool)> {
-        let mut state = lock(&self.state);
-        let guarded = state.blocks.remove(&block.token(self.owner)?)?;
-        copy_marks(block, &guarded.whole, self.device());
-        let may_touch = state.may_touch(&guarded.whole);
-        drop(state);
+    fn find(&self, token: u64) -> Option<Arc<Guarded>> {
+        lock(&self.state).blocks.get(&token).cloned()
+    }
+
+    /// Checks a block's guards, and says whether it is at rest: no capture records, and its
+    /// streams have finished.
+    fn check(&self, guarded: &Guarded) -> bool {
+        let may_touch = lock(&self.state).may_touch(&guarded.whole);
         let at_rest = may_touch && guarded.settle(self.device()).is_ok();
         // A device that cannot be read shows no violation, and its next call reports why.
         if at_rest && let Ok(found) = guarded.inspect(self.device()) {
             lock(&self.state).violations.extend(found);
         }
-        Some((guarded, at_rest))
+        at_rest
+    }
+
+    /// Drops one hold on a block. The last frees it: that is the user's, unless `verify` was
+    /// reading its guards at the time.
+    fn let_go(&self, guarded: Arc<Guarded>) -> Result<(), ForeignBlock> {
+        let Some(guarded) = Arc::into_inner(guarded) else { return Ok(()) };
+        if self.check(&guarded) && guarded.whole.captures().is_empty() && !self.is_frozen() {
+            // SAFETY: the user's block is consumed, its streams have finished, and no graph holds
+            // it. A failed fill only loses the marker.
+            let _ = unsafe { guarded.paint(self.device(), 0, Self::FREED) };
+        }
+        let mut state = lock(&self.state);
+        state.live -= guarded.size();
+        state.overhead -= guarded.overhead();
+        drop(state);
+        self.upstream.deallocate(guarded.whole)
+    }
+
+    /// Takes a block out of the table, to change it.
+    fn withdraw(&self, token: u64) -> Result<Guarded> {
+        let mut state = lock(&self.state);
+        let shared = state.blocks.remove(&token).ok_or(Error::ForeignBlock)?;
+        Arc::try_unwrap(shared).map_err(|shared| {
+            state.blocks.insert(token, shared);
+            Error::Busy { active: 1 }
+        })
+    }
+
+    fn widen(&self, guarded: &mut Guarded, block: &mut Block, size: u64) -> Result<()> {
+        copy_marks(block, &guarded.whole, self.device());
+        let at_rest = self.check(guarded);
+        let (old, wide) = (guarded.size(), size.saturating_add(guarded.overhead()));
+        let result = self.upstream.grow(&mut guarded.whole, wide);
+        let new = guarded.size();
+        lock(&self.state).add_live(new - old);
+        guarded.armed &= new == old;
+        // Painting also mends a damaged guard, so that it is reported once.
+        // SAFETY: the user has not seen the bytes after `old` yet.
+        guarded.armed |=
+            at_rest && unsafe { guarded.paint(self.device(), old, Self::FRESH) }.is_ok();
+        if let Some(at) = guarded.at(guarded.front) {
+            // SAFETY: the upstream's block covers this many bytes between the guards.
+            unsafe { block.reframe(at.offset, new) };
+        }
+        copy_marks(&guarded.whole, block, self.device());
+        result
     }
 }
 
@@ -193,27 +244,19 @@ unsafe impl Allocator for Debugging {
         if block.location().is_none() {
             return Ok(());
         }
-        let Some((guarded, at_rest)) = self.withdraw(&block) else {
+        let token = block.token(self.owner);
+        let Some(guarded) = token.and_then(|token| lock(&self.state).blocks.remove(&token)) else {
             return Err(ForeignBlock::new(block));
         };
-        if at_rest && guarded.whole.captures().is_empty() && !self.is_frozen() {
-            // SAFETY: the block is consumed, its streams have finished, and no graph holds it.
-            // A failed fill only loses the marker.
-            let _ = unsafe { guarded.paint(self.device(), 0, Self::FREED) };
-        }
-        let mut state = lock(&self.state);
-        state.live -= guarded.size();
-        state.overhead -= guarded.overhead();
-        drop(state);
-        self.upstream.deallocate(guarded.whole)
+        copy_marks(&block, &guarded.whole, self.device());
+        self.let_go(guarded)
     }
 
     fn mark_used(&self, block: &Block, stream: Stream) -> Result<()> {
         if block.location().is_none() {
             return Ok(());
         }
-        let state = lock(&self.state);
-        let guarded = block.token(self.owner).and_then(|token| state.blocks.get(&token));
+        let guarded = block.token(self.owner).and_then(|token| self.find(token));
         let whole = &guarded.ok_or(Error::ForeignBlock)?.whole;
         self.upstream.mark_used(whole, stream)?;
         copy_marks(whole, block, self.device());
@@ -221,26 +264,16 @@ unsafe impl Allocator for Debugging {
     }
 
     fn grow(&self, block: &mut Block, size: u64) -> Result<()> {
-        let Some(offset) = block.location().map(|at| at.offset) else {
+        if block.location().is_none() {
             let refusal = || Error::Unsupported("an empty block has no place to grow in".into());
             return if size == 0 { Ok(()) } else { Err(refusal()) };
-        };
+        }
         let token = block.token(self.owner).ok_or(Error::ForeignBlock)?;
-        let (mut guarded, at_rest) = self.withdraw(block).ok_or(Error::ForeignBlock)?;
-        let (old, wide) = (guarded.size(), size.saturating_add(guarded.overhead()));
-        let result = self.upstream.grow(&mut guarded.whole, wide);
-        let new = guarded.size();
-        // Painting also mends a damaged guard, so that it is reported once.
-        // SAFETY: the user has not seen the bytes after `old` yet.
-        let painted = at_rest && unsafe { guarded.paint(self.device(), old, Self::FRESH) }.is_ok();
-        guarded.armed = painted || (guarded.armed && new == old);
-        // SAFETY: the upstream's block covers this many bytes between the guards.
-        unsafe { block.reframe(offset, new) };
-        copy_marks(&guarded.whole, block, self.device());
-        let mut state = lock(&self.state);
-        state.add_live(new - old);
-        state.blocks.insert(token, guarded);
-        result
+        let mut guarded = self.withdraw(token)?;
+        // The upstream may run the user's out-of-memory handler, which may panic.
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.widen(&mut guarded, block, size)));
+        lock(&self.state).blocks.insert(token, Arc::new(guarded));
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     fn stats(&self) -> Stats {
@@ -290,13 +323,20 @@ unsafe impl Allocator for Debugging {
     }
 
     /// Also checks the guards of live blocks, and fails while a violation has not been taken.
+    /// Growing a block while its guards are being read fails with [`Error::Busy`].
     fn verify(&self) -> Result<()> {
         self.upstream.verify()?;
         let state = lock(&self.state);
         let mut found = state.violations.clone();
-        for guarded in state.blocks.values().filter(|guarded| state.may_touch(&guarded.whole)) {
-            guarded.settle(self.device())?;
-            found.extend(guarded.inspect(self.device())?);
+        let tokens: Vec<_> = state.blocks.keys().copied().collect();
+        drop(state);
+        let device = self.device();
+        for guarded in tokens.into_iter().filter_map(|token| self.find(token)) {
+            let may_touch = lock(&self.state).may_touch(&guarded.whole);
+            let inspect = || guarded.settle(device).and_then(|()| guarded.inspect(device));
+            let inspected = if may_touch { inspect() } else { Ok(Vec::new()) };
+            self.let_go(guarded)?;
+            found.extend(inspected?);
         }
         let found: Vec<_> = found.iter().map(Violation::to_string).collect();
         if found.is_empty() { Ok(()) } else { Err(Error::Corrupt(found.join("; "))) }

@@ -4,10 +4,10 @@ use std::backtrace::Backtrace;
 use std::collections::HashMap;
 use std::fmt;
 use std::io::{self, Write};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 use super::leaks::{LeakReport, Origin};
+use crate::unwind::contain;
 use crate::{
     Allocator, Backend, Block, Books, Error, ForeignBlock, Request, Result, Stats, Stream,
     ToAllocator, lock,
@@ -303,8 +303,7 @@ impl Drop for Tracking {
         self.thaw();
         let report = self.leaks();
         if !report.is_empty() {
-            // A panic in a drop could abort the process.
-            let _ = catch_unwind(AssertUnwindSafe(|| (self.setup.on_leaks)(&report)));
+            contain(|| (self.setup.on_leaks)(&report));
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use super::{Call, NullDevice};
+use super::{Call, MOST_BYTES, NullDevice};
 use crate::{Error, Facts, MemoryKind, Result, Reuse};
 
 pub(super) struct Hook(pub(super) Box<dyn Fn(Call) -> Result<()> + Send + Sync>);
@@ -54,15 +54,15 @@ impl NullBuilder {
         self
     }
 
-    /// Sets how much memory the device pretends to have.
+    /// Sets how much memory the device pretends to have. It never hands out more than 2^62 bytes.
     pub fn capacity(mut self, bytes: u64) -> Self {
         self.facts.total = bytes;
         self
     }
 
-    /// Sets the largest region.
+    /// Sets the largest region, up to 2^62 bytes.
     pub fn max_region(mut self, bytes: u64) -> Self {
-        self.facts.max_region = bytes;
+        self.facts.max_region = bytes.min(MOST_BYTES);
         self
     }
 

@@ -25,6 +25,9 @@ use paging::Committed;
 
 use crate::{Backend, Error, Facts, Fence, Location, Paging, Region, Result, Stream, lock};
 
+/// More than any real device has, and little enough for the signed sums of the books.
+const MOST_BYTES: u64 = 1 << 62;
+
 /// A device with addresses, pages and streams, but no memory. Reads give zeros.
 #[derive(Debug)]
 pub struct NullDevice {
@@ -142,7 +145,7 @@ impl NullDevice {
 
     fn take_bytes(&self, state: &mut State, bytes: u64) -> Result<()> {
         let counts = &mut state.counts;
-        if bytes > self.facts.total - counts.reserved {
+        if bytes > self.facts.total.min(MOST_BYTES) - counts.reserved {
             return Err(Error::DeviceFull(bytes));
         }
         counts.reserved += bytes;
