@@ -1,9 +1,9 @@
 //! Storage over memory that no allocator of ours made.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{fmt, mem};
 
 use millpond_alloc_core::{
     Allocator, Backend, Block, DType, Element, Error, ForeignBlock, Owner, Region, Request, Result,
@@ -12,7 +12,7 @@ use millpond_alloc_core::{
 
 use crate::Storage;
 use crate::heap::heap;
-use crate::memory::{Memory, Origin};
+use crate::memory::{Memory, Origin, contain};
 
 /// Someone else's memory, described for [`Storage::from_foreign`]. It starts as borrowed,
 /// writable, and on the default stream.
@@ -31,7 +31,8 @@ impl ForeignMemory {
         Self::region(heap(), Region::new(size as u64, ()).with_host(start))
     }
 
-    /// All of `region`, on any device. The region is dropped in the end, never released.
+    /// All of `region`, on any device. The region is never released, but dropped when the deleter
+    /// would run.
     pub fn region(device: impl ToBackend, region: Region) -> Self {
         let backend = device.to_backend();
         Self { backend, region, stream: Stream::DEFAULT, read_only: false, deleter: None }
@@ -103,13 +104,15 @@ impl Storage {
         let ForeignMemory { backend, region, stream, read_only, deleter } = memory;
         let (size, origin) =
             (region.size(), Origin::Foreign { owned: deleter.is_some(), read_only });
-        let (owner, deleter) = (Owner::unique(), Mutex::new(deleter));
-        let keeper = Arc::new(Keeper { backend, region, owner, deleter });
+        let (owner, region) = (Owner::unique(), Arc::new(region));
         let block = match size {
             0 => Block::empty(SIMD_ALIGN, stream),
-            // SAFETY: the caller vouches for the bytes, and `Memory` keeps the region's `Arc`.
-            _ => unsafe { Block::new(keeper.region.at(0), size, stream, owner, 0) },
+            // SAFETY: the caller vouches for the bytes, and the keeper drops the region's `Arc`
+            // only when this block comes back.
+            _ => unsafe { Block::new(region.at(0), size, stream, owner, 0) },
         };
+        let kept = Mutex::new(Some(ManuallyDrop::new(Kept { _region: region, deleter })));
+        let keeper = Arc::new(Keeper { backend, owner, kept });
         Self::over(Memory::new(keeper, block, origin), size, 0, DType::U8)
     }
 }
@@ -125,9 +128,15 @@ fn pinned<O: Send + 'static>(owner: O, bytes: fn(&mut O) -> NonNull<[u8]>) -> Fo
 /// The allocator of one foreign block, so that spans work on it as on any other.
 struct Keeper {
     backend: Arc<dyn Backend>,
-    region: Region,
     owner: Owner,
-    deleter: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+    /// Leaked, unless the block comes back and its streams finish.
+    kept: Mutex<Option<ManuallyDrop<Kept>>>,
+}
+
+/// All that may free the memory: the deleter if run or merely dropped, and the native handle.
+struct Kept {
+    _region: Arc<Region>,
+    deleter: Option<Box<dyn FnOnce() + Send>>,
 }
 
 // SAFETY: it hands out nothing, and deletes its one block only when no work can touch it.
@@ -151,11 +160,10 @@ unsafe impl Allocator for Keeper {
                 idle &= matches!(waited, Ok(()) | Err(Error::DeviceLost(_)));
             }
         }
-        let deleter = self.deleter.lock().unwrap_or_else(PoisonError::into_inner).take();
-        match deleter {
-            // A panic that left a drop during unwinding would abort.
-            Some(deleter) if idle => drop(catch_unwind(AssertUnwindSafe(deleter))),
-            leaked => mem::forget(leaked),
+        let kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(mut kept) = kept.filter(|_| idle).map(ManuallyDrop::into_inner) {
+            contain(|| kept.deleter.take().map_or((), |deleter| deleter()));
+            contain(|| drop(kept));
         }
         Ok(())
     }
@@ -167,6 +175,6 @@ unsafe impl Allocator for Keeper {
 
 impl fmt::Debug for Keeper {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Keeper").field("region", &self.region).finish_non_exhaustive()
+        f.debug_struct("Keeper").finish_non_exhaustive()
     }
 }

@@ -34,6 +34,8 @@ mod heap;
 pub mod hold;
 mod memory;
 mod outputs;
+#[cfg(doctest)]
+mod refused;
 mod storage;
 mod view;
 

@@ -7,7 +7,9 @@ use dlpark::ffi::{DLDataType, DLDataTypeCode as Code, DLDevice, DLDeviceType};
 use dlpark::ffi::{DLManagedTensorVersioned, DLTensor};
 use dlpark::metadata::Fixed;
 use dlpark::{DlpackFlags, versioned::Dlpack};
-use millpond_alloc_core::{Allocator, DType, Direct, Error, NullDevice, Stream};
+use millpond_alloc_core::{
+    Allocator, Backend, DType, Direct, Error, Facts, Fence, MemoryKind, NullDevice, Region, Stream,
+};
 use millpond_backend_cpu::open as cpu;
 use millpond_storage::Storage;
 use millpond_storage::dlpack::Tensor;
@@ -196,6 +198,57 @@ fn a_refused_import_gives_the_tensor_back_to_be_deleted_once() -> Outcome {
         assert_eq!(Arc::strong_count(&alive), 2, "{why}");
         drop(refused);
         assert_eq!(Arc::strong_count(&alive), 1, "{why}");
+    }
+    Ok(())
+}
+
+/// A null device that DLPack takes for a GPU.
+#[derive(Debug)]
+struct Gpu(Arc<NullDevice>, Facts);
+
+impl Gpu {
+    fn open() -> Outcome<Arc<Self>> {
+        let null = NullDevice::builder().manual_fences().build()?;
+        Ok(Arc::new(Self(null, Facts::new("cuda:0", MemoryKind::Device, 256))))
+    }
+}
+
+// SAFETY: its regions and fences are the null device's, and it makes no transfer.
+unsafe impl Backend for Gpu {
+    fn facts(&self) -> &Facts {
+        &self.1
+    }
+
+    fn acquire(&self, size: u64, align: u64) -> Result<Region, Error> {
+        self.0.acquire(size, align)
+    }
+
+    unsafe fn release(&self, region: Region) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.0.release(region) };
+    }
+
+    fn record(&self, stream: Stream) -> Result<Option<Fence>, Error> {
+        self.0.record(stream)
+    }
+
+    fn wait(&self, fence: Fence) -> Result<(), Error> {
+        self.0.wait(fence)
+    }
+}
+
+#[test]
+fn our_own_export_is_followed_by_whichever_stream_imports_it() -> Outcome {
+    let (gpu, twin) = (Gpu::open()?, Gpu::open()?);
+    let (ready, other) = (gpu.0.create_stream()?, gpu.0.create_stream()?);
+    for (device, stream, waits) in [(&gpu, ready, false), (&gpu, other, true), (&twin, ready, true)]
+    {
+        // SAFETY: no element is read.
+        let storage = unsafe { Storage::uninit(Direct::new(&gpu), &[4], DType::U8) }?;
+        let tensor = storage.into_dlpack(&[4], ready)?;
+        let queued = gpu.record(ready)?.ok_or("no fence")?;
+        let _imported = Storage::from_dlpack(tensor, device, stream)?;
+        assert_eq!(gpu.0.poll(queued)?, waits);
     }
     Ok(())
 }

@@ -1,8 +1,10 @@
 //! Storage over vectors, owners and foreign pointers.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, panic_any};
 use std::ptr::NonNull;
 use std::sync::{Arc, mpsc};
 
+use millpond_alloc_core::null::Call;
 use millpond_alloc_core::{Backend, DType, Error, NullDevice, Region, Result};
 use millpond_storage::{Buffer, ForeignMemory, Storage};
 
@@ -74,5 +76,37 @@ fn a_deleter_runs_after_queued_work_and_its_panic_is_contained() -> Result<()> {
     assert!(view.is_owned() && deleted.try_recv().is_err());
     drop(view);
     assert_eq!(deleted.try_recv(), Ok(2), "one wait for each stream");
+    Ok(())
+}
+
+#[test]
+fn a_deleters_panic_is_contained_even_if_dropping_it_panics() -> Result<()> {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("on purpose");
+        }
+    }
+    let memory = ForeignMemory::host(NonNull::dangling(), 0).deleter(|| panic_any(Bomb));
+    // SAFETY: there are no bytes.
+    let storage = unsafe { Storage::from_foreign(memory, DType::U8) }?;
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(storage))).is_ok());
+    Ok(())
+}
+
+#[test]
+fn memory_that_cannot_be_waited_for_keeps_its_native_handle_and_its_owner() -> Result<()> {
+    type Wait = fn(Call) -> Result<()>;
+    let waits: [(Wait, usize); 3] =
+        [(|_| Ok(()), 1), (|_| Err(Error::Device("no".into())), 3), (|_| panic!("on purpose"), 3)];
+    for (wait, holders) in waits {
+        let (device, alive) = (NullDevice::builder().on_call(wait).build()?, Arc::new(()));
+        let (region, owner) = (Region::new(64, alive.clone()).with_address(4096), alive.clone());
+        let memory = ForeignMemory::region(&device, region).deleter(move || drop(owner));
+        // SAFETY: a null device touches no bytes.
+        let storage = unsafe { Storage::from_foreign(memory, DType::U8) }?;
+        drop(catch_unwind(AssertUnwindSafe(|| drop(storage))));
+        assert_eq!(Arc::strong_count(&alive), holders);
+    }
     Ok(())
 }

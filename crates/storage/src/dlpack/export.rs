@@ -1,6 +1,5 @@
 //! Storage to a DLPack tensor.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 
 use millpond_alloc_core::{Error, Result, Stream, shape_len};
@@ -9,6 +8,7 @@ use super::abi::{self, ElementType, Layout, Managed, Place};
 use super::{Refused, Tensor, check_stream};
 use crate::Storage;
 use crate::hold::Claim;
+use crate::memory::contain;
 
 /// The tensor, first so that its address is the whole's, and all that it points to.
 #[repr(C)]
@@ -43,8 +43,9 @@ impl Storage {
             flags: if writable { 0 } else { abi::READ_ONLY },
             layout,
         };
+        let ready_on = Some((self.device().clone(), stream));
         let export = Export { managed, _shape_and_strides: shape_and_strides, _storage: self };
-        Ok(Tensor(NonNull::from(Box::leak(Box::new(export))).cast()))
+        Ok(Tensor { raw: NonNull::from(Box::leak(Box::new(export))).cast(), ready_on })
     }
 
     /// The layout, and the numbers that it points to.
@@ -87,6 +88,6 @@ unsafe extern "C" fn delete(managed: *mut Managed) {
         // SAFETY: it is the first field of a boxed `Export`, which the caller gives up.
         let export = unsafe { Box::from_raw(managed.cast::<Export>()) };
         // A user's allocator may panic, and the caller may be C.
-        drop(catch_unwind(AssertUnwindSafe(|| drop(export))));
+        contain(|| drop(export));
     }
 }

@@ -2,8 +2,11 @@
 
 use std::ptr::NonNull;
 use std::slice;
+use std::sync::Arc;
 
-use millpond_alloc_core::{DType, Error, Facts, Region, Result, Stream, ToBackend, shape_len};
+use millpond_alloc_core::{
+    Backend, DType, Error, Facts, Region, Result, Stream, ToBackend, shape_len,
+};
 
 use super::abi::{self, Layout, Managed, Place};
 use super::{Refused, Tensor, check_stream};
@@ -25,13 +28,13 @@ impl Tensor {
 
     fn managed(&self) -> Result<&Managed> {
         // SAFETY: every version starts with its number.
-        let major = unsafe { (*self.0.as_ptr()).major };
+        let major = unsafe { (*self.raw.as_ptr()).major };
         if major != abi::MAJOR {
             let why = format!("the tensor is of DLPack {major}, and only {} is read", abi::MAJOR);
             return Err(Error::Unsupported(why));
         }
         // SAFETY: it has our version's layout, and stays unchanged while we own it.
-        Ok(unsafe { self.0.as_ref() })
+        Ok(unsafe { self.raw.as_ref() })
     }
 
     fn extents(&self) -> Result<&[i64]> {
@@ -60,6 +63,18 @@ impl Tensor {
         Err(Error::Unsupported(format!(
             "shape {shape:?} with strides {strides:?} is not contiguous; make it so before export"
         )))
+    }
+
+    /// Orders `stream` after the work on an export of ours. Safe code can import one on any
+    /// stream, and on another back end for the same device, whose streams are numbered apart.
+    fn follow(&self, device: &Arc<dyn Backend>, stream: Stream) -> Result<()> {
+        match &self.ready_on {
+            Some((home, ready)) if !Arc::ptr_eq(home, device) => home.synchronize(*ready),
+            Some((_, ready)) if *ready != stream => {
+                device.record(*ready)?.map_or(Ok(()), |fence| device.order(stream, fence))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Its bytes on `device`, its dtype, and whether it is read-only.
@@ -112,6 +127,7 @@ impl Storage {
         let device = device.to_backend();
         let checked = tensor.contents(device.facts()).and_then(|(region, dtype, read_only)| {
             check_stream(&*device, stream)?;
+            tensor.follow(&device, stream)?;
             Ok((dtype.len_for(region.size())?, region, dtype, read_only))
         });
         let (len, region, dtype, read_only) = match checked {
@@ -120,8 +136,9 @@ impl Storage {
         };
         let memory = ForeignMemory::region(device, region).stream(stream);
         let memory = if read_only { memory.read_only() } else { memory };
-        // SAFETY: the tensor vouches for the bytes until it is dropped. CPU and CUDA back ends
-        // need only their address, and they are whole, aligned elements.
+        // SAFETY: the tensor vouches for the bytes until it is dropped, and `stream` follows the
+        // work on them. CPU and CUDA back ends need only their address, and they are whole,
+        // aligned elements.
         let bytes = unsafe { Self::foreign_bytes(memory.deleter(move || drop(tensor))) };
         Ok(Self { len, dtype, ..bytes })
     }

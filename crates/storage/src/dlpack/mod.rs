@@ -11,12 +11,17 @@ use std::ffi::c_void;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use millpond_alloc_core::{Backend, Error, Stream};
 
 /// Owns a `DLManagedTensorVersioned`, and calls its deleter on drop.
 #[derive(Debug)]
-pub struct Tensor(NonNull<abi::Managed>);
+pub struct Tensor {
+    raw: NonNull<abi::Managed>,
+    /// Where an export of ours has work queued. With a raw tensor, the caller answers for that.
+    ready_on: Option<(Arc<dyn Backend>, Stream)>,
+}
 
 // SAFETY: `from_raw` requires a deleter that any thread may call, and ours is one.
 unsafe impl Send for Tensor {}
@@ -31,19 +36,20 @@ impl Tensor {
     /// is true and unchanged, and its elements are initialised. Nothing else writes them, nor
     /// reads them while storage writes, except work queued on the stream given at import.
     pub unsafe fn from_raw(managed: NonNull<c_void>) -> Self {
-        Self(managed.cast())
+        Self { raw: managed.cast(), ready_on: None }
     }
 
     /// Gives up the `DLManagedTensorVersioned *`. Its new owner calls the deleter, once.
     #[must_use = "the tensor leaks unless its deleter is called"]
-    pub fn into_raw(self) -> NonNull<c_void> {
-        ManuallyDrop::new(self).0.cast()
+    pub fn into_raw(mut self) -> NonNull<c_void> {
+        self.ready_on = None;
+        ManuallyDrop::new(self).raw.cast()
     }
 }
 
 impl Drop for Tensor {
     fn drop(&mut self) {
-        let managed = self.0.as_ptr();
+        let managed = self.raw.as_ptr();
         // SAFETY: we own the tensor, and every version keeps the deleter in this place.
         unsafe {
             if let Some(deleter) = (*managed).deleter {
