@@ -1,5 +1,7 @@
 //! A count with a ceiling. The kernel promises memory that it lacks and kills the process later,
 //! so the refusal has to come from here.
+//!
+//! Each change is one atomic step and the count guards no other data, so no ordering matters.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 

@@ -48,7 +48,7 @@ impl Mapped {
             // A huge page larger than ours would make uncommitted memory resident.
             huge: huge_page.is_none_or(|size| size <= PAGE as u64),
             // A moved page adds at most two mappings, so half of the limit stays for others.
-            most_split_pages: if kernel_moves_pages() { most_mappings / 4 } else { 0 },
+            most_split_pages: if os::moves_pages() { most_mappings / 4 } else { 0 },
         }
     }
 
@@ -65,55 +65,68 @@ impl Mapped {
         }
     }
 
-    /// Moves pages until the kernel or the count of mappings says no. Returns the bytes moved.
+    /// [`Paging::move_pages`], through `remap`.
     ///
     /// # Safety
-    /// As for [`Paging::move_pages`], and `to` lies in `target`.
-    unsafe fn remap(
+    /// As for that, and `remap` keeps the word of [`os::remap`].
+    unsafe fn move_with(
         &self,
-        from: Pointer,
-        target: &Range<'_>,
-        to: Pointer,
-        len: usize,
-    ) -> Result<usize> {
-        // One page at a time: earlier moves may have left several mappings in the source, and
-        // many kernels refuse such a source only after they have unmapped the target.
-        for done in (0..len).step_by(PAGE) {
+        (from, to, len): (Location<'_>, Location<'_>, u64),
+        mut remap: impl FnMut(Pointer, Pointer) -> bool,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges.
+        let ((source, from), (target, to)) =
+            unsafe { (Range::pages(from, len)?, Range::pages(to, len)?) };
+        let mut moved = 0;
+        // One page at a time, since earlier moves may have left several mappings in the source.
+        while moved < len as usize {
             // SAFETY: both pages lie in the caller's ranges.
-            let (from, to) = unsafe { (from.add(done), to.add(done)) };
-            if !target.may_split(to, self.most_split_pages) {
-                return Ok(done);
+            let (old, new) = unsafe { (from.add(moved), to.add(moved)) };
+            // A failed move may cost us its target, so none is tried that can be seen to fail.
+            let promising = target.may_split(new, self.most_split_pages)
+                && source.goes_on_after(old)
+                // SAFETY: the page is ours, and so are the addresses after it.
+                && unsafe { os::is_one_mapping(old, PAGE) }
+                && os::moves_pages();
+            if !promising {
+                break;
             }
-            // SAFETY: the caller gives up the source, the target is unused, and a hole is mended.
-            if !unsafe { os::remap(from, to, PAGE) } {
-                if !os::mend(to, PAGE) {
-                    return Err(Error::DeviceLost(
-                        "the kernel unmapped a reserved page and would not map it again".into(),
-                    ));
+            if !remap(old, new) {
+                if !os::mend(new, PAGE) {
+                    // SAFETY: these pages stay uncommitted, so nobody needs what was moved there.
+                    unsafe { clear(to, moved) };
+                    return Err(target.lose(new));
                 }
-                self.advise(to, PAGE);
-                return Ok(done);
+                self.advise(new, PAGE);
+                break;
             }
+            moved += PAGE;
         }
-        Ok(len)
+        // SAFETY: the caller is done with the source. Contents need not survive, so the rest is
+        // dropped here and faults in there.
+        unsafe { clear(from.add(moved), len as usize - moved) };
+        source.committed.fetch_sub(len, Relaxed);
+        target.committed.fetch_add(len, Relaxed);
+        Ok(())
+    }
+}
+
+/// Leaves zeros, and if it can no memory.
+///
+/// # Safety
+/// As for [`os::discard`].
+unsafe fn clear(start: Pointer, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if len > 0 && os::discard(start, len).is_err() {
+            start.write_bytes(0, len);
+        }
     }
 }
 
 impl Default for Mapped {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-fn kernel_moves_pages() -> bool {
-    let page = os::base_page();
-    let Some(from) = os::map(2 * page, page) else { return false };
-    // SAFETY: the mapping is ours and two pages long. A kernel that lacks the flag refuses it
-    // before it unmaps anything.
-    unsafe {
-        let moved = os::remap(from, from.add(page), page);
-        os::unmap(from, 2 * page);
-        moved
     }
 }
 
@@ -142,10 +155,10 @@ unsafe impl Backend for Mapped {
 
     unsafe fn release(&self, region: Region) {
         let Some(start) = region.host() else { return };
-        let plain = (region.size(), region.size() as usize);
+        let plain = (region.size(), start, region.size() as usize);
         // SAFETY: the region is ours and unused, and its marker says where it came from.
         unsafe {
-            let (backed, len) = Range::of(&region).map_or(plain, Range::close);
+            let (backed, start, len) = Range::of(&region).map_or(plain, |range| range.close());
             match region.native::<Small>() {
                 Some(Small) => os::free(start),
                 None => os::unmap(start, len),
@@ -159,8 +172,8 @@ unsafe impl Backend for Mapped {
     }
 }
 
-// SAFETY: a range stays mapped, and private, until it is released. Its uncommitted pages are zero,
-// since decommitting and moving both leave zeros behind.
+// SAFETY: a range stays mapped, and private, until it is released, but for lost pages, which are
+// never committed. Uncommitted pages are zero, since decommitting and moving leave zeros behind.
 unsafe impl Paging for Mapped {
     fn page_size(&self) -> u64 {
         PAGE as u64
@@ -198,25 +211,22 @@ unsafe impl Paging for Mapped {
     }
 
     unsafe fn move_pages(&self, from: Location<'_>, to: Location<'_>, len: u64) -> Result<()> {
-        // SAFETY: the caller vouches for both ranges, and is done with the pages of the source.
-        unsafe {
-            let ((source, from), (target, to)) = (Range::pages(from, len)?, Range::pages(to, len)?);
-            let moved = self.remap(from, &target, to, len as usize)?;
-            // Contents need not survive, so the rest is dropped here and faults in there.
-            let (rest, rest_len) = (from.add(moved), len as usize - moved);
-            if rest_len > 0 && os::discard(rest, rest_len).is_err() {
-                rest.write_bytes(0, rest_len);
-            }
-            source.committed.fetch_sub(len, Relaxed);
-            target.committed.fetch_add(len, Relaxed);
-        }
-        Ok(())
+        // SAFETY: the caller gives up the source, the target is unused, and a failure is mended.
+        unsafe { self.move_with((from, to, len), |from, to| os::remap(from, to, PAGE)) }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::{Mutex, MutexGuard, PoisonError};
+
     use super::*;
+
+    /// Split pages and holes in the addresses belong to the whole process.
+    fn alone() -> MutexGuard<'static, ()> {
+        static TURN: Mutex<()> = Mutex::new(());
+        TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 
     /// Moves four marked pages, and gives the first byte of each page of the range.
     fn marks_after_a_move(backend: &Mapped) -> Result<[u8; 8]> {
@@ -236,9 +246,10 @@ mod tests {
 
     #[test]
     fn moves_fall_back_to_fresh_pages_when_mappings_run_short() -> Result<()> {
+        let _turn = alone();
         let with = |most_split_pages| Mapped { most_split_pages, ..Mapped::new() };
         assert_eq!(marks_after_a_move(&with(0))?, [0; 8]);
-        if !kernel_moves_pages() {
+        if !os::moves_pages() {
             eprintln!("skipped in part: this kernel cannot move pages");
             return Ok(());
         }
@@ -246,6 +257,80 @@ mod tests {
         for _ in 0..2 {
             assert_eq!(marks_after_a_move(&with(3))?, [0, 0, 0, 0, 7, 7, 7, 0]);
         }
+        Ok(())
+    }
+
+    /// Moves the first two pages of a range to its third and fourth. The second move fails, and
+    /// `failure` gets its target.
+    fn failed_move(backend: &Mapped, failure: impl Fn(Pointer)) -> Result<(Region, Result<()>)> {
+        let page = PAGE as u64;
+        let range = backend.reserve(6 * page)?;
+        let start = range.host().expect("host memory");
+        // SAFETY: the range is ours.
+        let moved = unsafe {
+            backend.commit(range.at(0), 2 * page)?;
+            start.write_bytes(7, 2 * PAGE);
+            backend.move_with((range.at(0), range.at(2 * page), 2 * page), |from, to| {
+                if from != start {
+                    failure(to);
+                }
+                from == start && os::remap(from, to, PAGE)
+            })
+        };
+        Ok((range, moved))
+    }
+
+    #[test]
+    fn a_hole_left_by_a_failed_move_is_mapped_again() -> Result<()> {
+        let (_turn, backend) = (alone(), Mapped::new());
+        if !os::moves_pages() {
+            eprintln!("skipped: this kernel cannot move pages");
+            return Ok(());
+        }
+        // SAFETY: the target is unused, and all of the range is mapped once the move is over.
+        unsafe {
+            let (range, moved) = failed_move(&backend, |target| os::unmap(target, PAGE))?;
+            moved?;
+            let start = range.host().expect("host memory");
+            assert_eq!([0, 1, 2, 3].map(|index| start.add(index * PAGE).read()), [0, 0, 7, 0]);
+            backend.release(range);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_hole_that_someone_else_has_mapped_is_left_to_them() -> Result<()> {
+        let (_turn, backend, page) = (alone(), Mapped::new(), PAGE as u64);
+        if !os::moves_pages() {
+            eprintln!("skipped: this kernel cannot move pages");
+            return Ok(());
+        }
+        let free = backend.free_bytes()?;
+        // SAFETY: the stranger's page is mapped until it is unmapped below.
+        unsafe {
+            let (range, moved) = failed_move(&backend, |target| {
+                os::unmap(target, PAGE);
+                assert!(os::mend(target, PAGE));
+                target.write(9);
+            })?;
+            let start = range.host().expect("host memory");
+            assert!(matches!(moved, Err(Error::Device(_))));
+            assert!(backend.commit(range.at(2 * page), 2 * page).is_err());
+            assert!(backend.move_pages(range.at(0), range.at(3 * page), page).is_err());
+            backend.commit(range.at(2 * page), page)?;
+            assert_eq!(start.add(2 * PAGE).read(), 0, "a new page holds nothing of the source");
+            backend.commit(range.at(4 * page), page)?;
+            start.add(4 * PAGE).write(7);
+            backend.release(range);
+            let is_resident = |index| {
+                let (at, mut state) = (start.as_ptr().wrapping_add(index * PAGE), 0);
+                libc::mincore(at.cast(), 1, &mut state) == 0 && state & 1 == 1
+            };
+            assert_eq!([1, 3, 4].map(is_resident), [false, true, false]);
+            assert_eq!(start.add(3 * PAGE).read(), 9);
+            os::unmap(start.add(3 * PAGE), PAGE);
+        }
+        assert_eq!(backend.free_bytes()?, free);
         Ok(())
     }
 }

@@ -35,12 +35,16 @@ pub(super) unsafe fn free(start: Pointer) {
     unsafe { libc::free(start.as_ptr().cast()) };
 }
 
-/// Maps zeros where nothing is mapped: at `wish`, if that is free.
-fn map_near(wish: *mut u8, len: usize) -> Option<Pointer> {
+/// Maps zeros where nothing is mapped: exactly at `place`, or anywhere if there is none.
+fn map_free(place: Option<Pointer>, len: usize) -> Option<Pointer> {
     let access = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    let (wish, flags) = match place {
+        Some(place) => (place.as_ptr().cast(), flags | libc::MAP_FIXED_NOREPLACE),
+        None => (ptr::null_mut(), flags),
+    };
     // SAFETY: without `MAP_FIXED`, no mapping is replaced.
-    let start = unsafe { libc::mmap(wish.cast(), len, access, flags, -1, 0) };
+    let start = unsafe { libc::mmap(wish, len, access, flags, -1, 0) };
     NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED)
 }
 
@@ -48,7 +52,7 @@ fn map_near(wish: *mut u8, len: usize) -> Option<Pointer> {
 pub(super) fn map(len: usize, align: usize) -> Option<Pointer> {
     let page = base_page();
     let (len, slack) = (len.checked_next_multiple_of(page)?, align.saturating_sub(page));
-    let mapping = map_near(ptr::null_mut(), len.checked_add(slack)?)?;
+    let mapping = map_free(None, len.checked_add(slack)?)?;
     let head = mapping.addr().get().wrapping_neg() & (align - 1);
     // SAFETY: `head` is at most `slack`, so both ends lie in the new mapping, which is ours.
     unsafe {
@@ -90,27 +94,47 @@ pub(super) unsafe fn discard(start: Pointer, len: usize) -> io::Result<()> {
     if done { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Moves memory to `to` and leaves zeros mapped at `from`. Linux before 5.7 refuses.
+/// Leaves zeros mapped at the source of a move. Linux before 5.7 refuses it.
+const MREMAP_DONTUNMAP: libc::c_int = 4;
+
+/// Whether the kernel would move a page now: it knows how, allows it, and has mappings to spare.
+/// The trial names no target, so its failure unmaps nothing.
+pub(super) fn moves_pages() -> bool {
+    let (len, flags) = (base_page(), libc::MREMAP_MAYMOVE | MREMAP_DONTUNMAP);
+    let Some(from) = map_free(None, len) else { return false };
+    // SAFETY: both mappings are new, and nobody else knows of them.
+    unsafe {
+        let to = libc::mremap(from.as_ptr().cast(), len, len, flags, ptr::null_mut::<u8>());
+        let to = NonNull::new(to.cast()).filter(|_| to != libc::MAP_FAILED);
+        unmap(from, len);
+        to.map(|to| unmap(to, len)).is_some()
+    }
+}
+
+/// Whether the bytes lie in one mapping, as the source of a move must. Locking some divides it.
 ///
 /// # Safety
-/// Both ranges came from [`map`] and are unused. A failure may leave `to` unmapped.
+/// They came from [`map`], and so did the page after them.
+pub(super) unsafe fn is_one_mapping(start: Pointer, len: usize) -> bool {
+    // SAFETY: it cannot grow where it is, so this always fails. It says `ENOMEM` only once the
+    // bytes have passed the checks that a move makes.
+    let grown = unsafe { libc::mremap(start.as_ptr().cast(), len, len + base_page(), 0) };
+    grown == libc::MAP_FAILED && io::Error::last_os_error().raw_os_error() == Some(libc::ENOMEM)
+}
+
+/// Moves memory to `to` and leaves zeros mapped at `from`.
+///
+/// # Safety
+/// Both ranges came from [`map`] and are unused. A failure may have unmapped `to`, which is then
+/// the caller's again only if [`mend`] says so.
 pub(super) unsafe fn remap(from: Pointer, to: Pointer, len: usize) -> bool {
-    const MREMAP_DONTUNMAP: libc::c_int = 4;
     let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | MREMAP_DONTUNMAP;
     // SAFETY: the caller's promise.
     unsafe { libc::mremap(from.as_ptr().cast(), len, len, flags, to.as_ptr()) != libc::MAP_FAILED }
 }
 
-/// Maps zeros at `start` if nothing is mapped there, and says whether it is mapped now.
+/// Maps zeros at `start`, unless anything is mapped there. What is may be our old mapping, or one
+/// that another thread made in the hole: the two cannot be told apart.
 pub(super) fn mend(start: Pointer, len: usize) -> bool {
-    // SAFETY: on private memory this does nothing but fail where there is no mapping.
-    if unsafe { libc::msync(start.as_ptr().cast(), len, libc::MS_ASYNC) } == 0 {
-        return true;
-    }
-    let mapped = map_near(start.as_ptr(), len);
-    if let Some(elsewhere) = mapped.filter(|&mapped| mapped != start) {
-        // SAFETY: it was just mapped, and nobody knows of it.
-        unsafe { unmap(elsewhere, len) };
-    }
-    mapped == Some(start)
+    map_free(Some(start), len) == Some(start)
 }

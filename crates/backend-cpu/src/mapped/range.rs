@@ -23,12 +23,32 @@ pub(super) struct Range<'a> {
     start: Pointer,
     size: usize,
     pub(super) committed: &'a AtomicU64,
-    /// A bit for each page that counts in [`SPLIT_PAGES`].
-    split: &'a [AtomicU64],
+    /// The pages that count in [`SPLIT_PAGES`].
+    split: Pages<'a>,
+    /// The pages that may be someone else's by now, and are never touched or unmapped.
+    lost: Pages<'a>,
+}
+
+/// A bit for each page. Only whoever has a page to itself sets its bit.
+#[derive(Clone, Copy)]
+struct Pages<'a>(&'a [AtomicU64]);
+
+impl Pages<'_> {
+    fn has(self, index: usize) -> bool {
+        self.0.get(index / 64).is_some_and(|word| word.load(Relaxed) >> (index % 64) & 1 == 1)
+    }
+
+    fn add(self, index: usize) {
+        self.0[index / 64].fetch_or(1 << (index % 64), Relaxed);
+    }
+
+    fn count(self) -> u64 {
+        self.0.iter().map(|word| u64::from(word.load(Relaxed).count_ones())).sum()
+    }
 }
 
 fn ledger_words(size: usize) -> usize {
-    1 + (size / PAGE).div_ceil(64)
+    1 + 2 * (size / PAGE).div_ceil(64)
 }
 
 fn mapped_len(size: usize) -> usize {
@@ -50,8 +70,9 @@ impl<'a> Range<'a> {
         // SAFETY: `reserve` mapped these words, as zeros, and they are only used as atomics.
         let ledger =
             unsafe { slice::from_raw_parts(start.add(size).cast().as_ptr(), ledger_words(size)) };
-        let (committed, split) = ledger.split_first()?;
-        Some(Self { start, size, committed, split })
+        let (committed, bits) = ledger.split_first()?;
+        let (split, lost) = bits.split_at(bits.len() / 2);
+        Some(Self { start, size, committed, split: Pages(split), lost: Pages(lost) })
     }
 
     /// The range and first byte of `len` bytes at `at`, if they are whole pages of one.
@@ -62,28 +83,68 @@ impl<'a> Range<'a> {
         let inside = at.offset.checked_add(len).is_some_and(|end| end <= at.region.size());
         let whole = inside && len > 0 && (at.offset | len).is_multiple_of(PAGE as u64);
         // SAFETY: the caller's promise.
-        unsafe { Self::of(at.region) }.zip(at.host()).filter(|_| whole).ok_or_else(|| {
+        let found = unsafe { Self::of(at.region) }.zip(at.host()).filter(|_| whole);
+        let (range, start) = found.ok_or_else(|| {
             Error::Invalid(format!("{len} bytes at {at:?} are not whole pages of a reserved range"))
-        })
+        })?;
+        let first = range.index(start);
+        if (first..first + len as usize / PAGE).any(|index| range.lost.has(index)) {
+            return Err(lost_page());
+        }
+        Ok((range, start))
+    }
+
+    fn index(&self, page: Pointer) -> usize {
+        (page.addr().get() - self.start.addr().get()) / PAGE
+    }
+
+    /// Whether the addresses after `page` are ours. After the last page lies the ledger.
+    pub(super) fn goes_on_after(&self, page: Pointer) -> bool {
+        !self.lost.has(self.index(page) + 1)
     }
 
     /// Whether `page` may become a mapping of its own, with at most `most` such in the process.
     pub(super) fn may_split(&self, page: Pointer, most: u64) -> bool {
-        let index = (page.addr().get() - self.start.addr().get()) / PAGE;
-        let (word, bit) = (&self.split[index / 64], 1 << (index % 64));
-        if word.load(Relaxed) & bit == 0 {
+        let index = self.index(page);
+        if !self.split.has(index) {
             if SPLIT_PAGES.take(1, most).is_err() {
                 return false;
             }
-            word.fetch_or(bit, Relaxed);
+            self.split.add(index);
         }
         true
     }
 
-    /// Closes the ledger. Returns the bytes committed, and the length to unmap.
-    pub(super) fn close(self) -> (u64, usize) {
-        let split = self.split.iter().map(|word| u64::from(word.load(Relaxed).count_ones()));
-        SPLIT_PAGES.give_back(split.sum());
-        (self.committed.load(Relaxed), mapped_len(self.size))
+    /// Gives `page` up for good, and returns the error that says so.
+    pub(super) fn lose(&self, page: Pointer) -> Error {
+        self.lost.add(self.index(page));
+        lost_page()
     }
+
+    /// Unmaps what is ours up to the last lost page. Returns the bytes that were committed, and
+    /// the rest to unmap, which holds the ledger that `self` borrows.
+    ///
+    /// # Safety
+    /// The range is not used again.
+    pub(super) unsafe fn close(self) -> (u64, Pointer, usize) {
+        SPLIT_PAGES.give_back(self.split.count());
+        let mut done = 0;
+        let pages = if self.lost.count() == 0 { 0 } else { self.size / PAGE };
+        for lost in (0..pages).filter(|&index| self.lost.has(index)).map(|index| index * PAGE) {
+            // SAFETY: these pages lie between lost ones, and the caller is done with them.
+            unsafe { os::unmap(self.start.add(done), lost - done) };
+            done = lost + PAGE;
+        }
+        // SAFETY: `done` is at most the offset of the ledger.
+        let rest = unsafe { self.start.add(done) };
+        (self.committed.load(Relaxed), rest, mapped_len(self.size) - done)
+    }
+}
+
+fn lost_page() -> Error {
+    Error::Device(
+        "the kernel failed to move a page, and its addresses can no longer be used; free the \
+         blocks around it and trim the pool"
+            .into(),
+    )
 }
