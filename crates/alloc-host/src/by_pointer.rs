@@ -1,6 +1,7 @@
 //! A pool in the terms of Rust's allocator traits: layouts in, pointers out.
 
 use std::alloc::Layout;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::NonNull;
 
 use millpond_alloc_core::{AddressTable, Block, Error, MemoryKind, Request, Result, Reuse};
@@ -54,13 +55,14 @@ impl ByPointer {
     /// Blocks cannot shrink, so one suits a smaller size only if at most a quarter would go unused.
     pub(crate) fn resize(&self, pointer: *mut u8, size: usize) -> Option<bool> {
         let (mut block, size) = (self.blocks.remove(pointer.addr() as u64)?, size as u64);
-        let suits = match block.size().checked_sub(size) {
+        // Growing may run the user's out-of-memory handler, and the block must outlast its panic.
+        let suits = catch_unwind(AssertUnwindSafe(|| match block.size().checked_sub(size) {
             Some(unused) => unused <= block.size() / 4,
             None => self.pool.grow(&mut block, size).is_ok(),
-        };
+        }));
         // Cannot be refused: the block is still live, so no other has taken its address.
         let _ = self.blocks.insert(block);
-        Some(suits)
+        Some(suits.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 
     fn keep(&self, block: Block) -> Option<NonNull<u8>> {

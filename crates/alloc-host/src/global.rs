@@ -115,7 +115,9 @@ impl<S> GlobalPool<S> {
             first = true;
             let setup = self.setup;
             let made = panic::catch_unwind(|| ByPointer::new(setup(default_pool()?)?));
-            made.unwrap_or_else(|_| Err(Error::Invalid("its setup panicked".into())))
+            // What was thrown is leaked: its own drop could panic, and unwind out of `alloc`.
+            made.map_err(std::mem::forget)
+                .unwrap_or_else(|()| Err(Error::Invalid("its setup panicked".into())))
                 .map_err(|why| format!("the global pool is off: {why}"))
         });
         drop(inside);

@@ -166,7 +166,17 @@ fn the_cache_is_bounded_and_trim_empties_it() -> Result<()> {
 #[test]
 fn a_failed_setup_leaves_every_block_to_the_small_allocator() {
     let fails: fn(Pool) -> Result<Pool> = |_| Err(Error::Invalid("no luck".into()));
-    for (setup, why) in [(fails, "no luck"), (|_| panic!("on purpose"), "panicked")] {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("on purpose, again");
+        }
+    }
+    for (setup, why) in [
+        (fails, "no luck"),
+        (|_| panic!("on purpose"), "panicked"),
+        (|_| std::panic::panic_any(Bomb), "panicked"),
+    ] {
         let small = AtomicIsize::new(0);
         let heap = GlobalPool::over(Counted(&small)).setup(setup);
         let mut buffer = Buffer::new(&heap, MIB);

@@ -1,12 +1,16 @@
 //! Collections in a pool.
 
 use std::alloc::Layout;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use allocator_api2::alloc::Allocator;
 use allocator_api2::boxed::Box;
 use allocator_api2::vec::Vec;
-use millpond_alloc_core::{Error, NullDevice, Result};
+use millpond_alloc_core::{
+    Backend, Block, Error, ForeignBlock, NullDevice, Request, Result, Stats,
+};
 use millpond_alloc_host::InPool;
 use millpond_alloc_pool::{Policy, Pool};
 
@@ -70,5 +74,44 @@ fn growing_can_raise_the_alignment_and_zero_reused_bytes()
 fn a_pool_that_the_host_cannot_reach_is_refused() -> Result<()> {
     let pool = Pool::builder(NullDevice::builder().build()?).build()?;
     assert!(matches!(InPool::new(pool), Err(Error::Unsupported(_))));
+    Ok(())
+}
+
+/// An adaptor whose `grow` panics.
+#[derive(Debug)]
+struct Careless(Pool);
+
+// SAFETY: its blocks are the pool's.
+unsafe impl millpond_alloc_core::Allocator for Careless {
+    fn backend(&self) -> &Arc<dyn Backend> {
+        self.0.backend()
+    }
+
+    fn allocate(&self, request: &Request) -> Result<Block> {
+        self.0.allocate(request)
+    }
+
+    fn deallocate(&self, block: Block) -> Result<(), ForeignBlock> {
+        self.0.deallocate(block)
+    }
+
+    fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+
+    fn grow(&self, _: &mut Block, _: u64) -> Result<()> {
+        panic!("on purpose")
+    }
+}
+
+#[test]
+fn a_panic_while_growing_loses_no_block() -> Result<()> {
+    let pool = pool(Policy::BestFit)?;
+    let mut vector = Vec::with_capacity_in(8, InPool::new(Arc::new(Careless(pool.clone())))?);
+    vector.push(7u8);
+    assert!(catch_unwind(AssertUnwindSafe(|| vector.reserve(1000))).is_err());
+    assert_eq!(vector, [7]);
+    drop(vector);
+    assert_eq!(pool.stats().active, 0);
     Ok(())
 }

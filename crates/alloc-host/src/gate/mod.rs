@@ -3,16 +3,12 @@
 //! A thread's own depth keeps the pool from serving its own bookkeeping. The count of all threads
 //! lets `fork` wait until none holds a lock that the child could never get back.
 
+mod count;
+
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Duration;
 
-/// Set in [`THREADS`] while a thread forks.
-const CLOSED: usize = 1 << (usize::BITS - 1);
-
-static THREADS: AtomicUsize = AtomicUsize::new(0);
+use count::THREADS;
 
 thread_local! {
     /// Constant and without a destructor, so it needs no heap and works while its thread exits.
@@ -32,7 +28,7 @@ pub(crate) fn enter() -> Inside {
     if DEPTH.replace(DEPTH.get() + 1) == 0 {
         #[cfg(unix)]
         fork::watch();
-        add_once_open(1);
+        THREADS.enter();
     }
     Inside { this_thread: PhantomData }
 }
@@ -40,28 +36,17 @@ pub(crate) fn enter() -> Inside {
 impl Drop for Inside {
     fn drop(&mut self) {
         if DEPTH.replace(DEPTH.get() - 1) == 1 {
-            THREADS.fetch_sub(1, Release);
+            THREADS.leave();
         }
     }
-}
-
-fn add_once_open(amount: usize) {
-    let add = |threads| (threads & CLOSED == 0).then(|| threads + amount);
-    while THREADS.fetch_update(Acquire, Relaxed, add).is_err() {
-        nap();
-    }
-}
-
-/// Waiting by polling leaves no queue of sleepers for a child process to inherit.
-fn nap() {
-    std::thread::sleep(Duration::from_micros(50));
 }
 
 #[cfg(unix)]
 mod fork {
     use std::sync::atomic::AtomicBool;
+    use std::sync::atomic::Ordering::{Acquire, Release};
 
-    use super::{Acquire, CLOSED, Cell, DEPTH, Release, THREADS, add_once_open, is_inside, nap};
+    use super::{Cell, DEPTH, THREADS, is_inside};
 
     thread_local! {
         /// Racing threads may each register the handlers, so only the outermost call acts.
@@ -87,11 +72,7 @@ mod fork {
         if HANDLERS.replace(HANDLERS.get() + 1) > 0 {
             return;
         }
-        THREADS.fetch_sub(usize::from(is_inside()), Release);
-        add_once_open(CLOSED);
-        while THREADS.load(Acquire) != CLOSED {
-            nap();
-        }
+        THREADS.close(is_inside());
         // Other fork handlers may allocate on this thread, and must not wait for the gate.
         DEPTH.set(DEPTH.get() + 1);
     }
@@ -99,7 +80,7 @@ mod fork {
     extern "C" fn open() {
         if HANDLERS.replace(HANDLERS.get().saturating_sub(1)) == 1 {
             DEPTH.set(DEPTH.get() - 1);
-            THREADS.store(usize::from(is_inside()), Release);
+            THREADS.open(is_inside());
         }
     }
 }
