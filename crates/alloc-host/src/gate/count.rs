@@ -105,7 +105,10 @@ mod models {
     }
 
     fn exclude_each_other(ours: fn(&Process) -> u32, theirs: fn(&Process) -> u32) {
-        loom::model(move || {
+        // Two threads that both poll have no end of schedules.
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(3);
+        model.check(move || {
             let process = Arc::new(Process(Count(AtomicUsize::new(0)), UnsafeCell::new(0)));
             let shared = process.clone();
             let other = loom::thread::spawn(move || theirs(&shared));
