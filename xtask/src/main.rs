@@ -36,7 +36,7 @@ const COMMANDS: &[Task] = &[
     Task {
         name: "sanitize",
         arguments: "[--quick]",
-        about: "Run loom, AddressSanitizer and valgrind",
+        about: "Run loom, the sanitizers and valgrind",
         run: sanitize::run,
     },
     Task {
