@@ -15,5 +15,11 @@ pub(crate) fn run(_: &[String]) -> Result<()> {
     let flags = std::env::var("RUSTDOCFLAGS").unwrap_or_default();
     rustdoc.env("RUSTDOCFLAGS", format!("{flags} -D warnings"));
 
-    process::all([rustfmt, clippy, rustdoc].map(|mut command| process::run(&mut command)))
+    // Outside the workspace, and too slow to build for clippy.
+    let peers = ["allocators", "host", "vulkan"].map(|peer| {
+        cargo(&["fmt", "--check", "--manifest-path", &format!("benches/peers/{peer}/Cargo.toml")])
+    });
+
+    let commands = peers.into_iter().chain([rustfmt, clippy, rustdoc]);
+    process::all(commands.map(|mut command| process::run(&mut command)))
 }
