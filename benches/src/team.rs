@@ -10,11 +10,16 @@ use anyhow::{Result, ensure};
 /// Turns of a wait before it yields: far longer than a thread that has a core takes to arrive.
 const PATIENCE: u32 = 1 << 14;
 
+/// The bounds on the time that [`Effort::Best`] spends on samples.
+const SHORTEST: Duration = Duration::from_millis(15);
+const LONGEST: Duration = Duration::from_millis(600);
+
 /// How long to go on timing the same work.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Effort {
     Once,
-    /// Warms up, then takes the best of at least two samples, and of more while they are quick.
+    /// Warms up, then samples until the best stops improving. A `malloc` writes headers, so it
+    /// goes on faulting pages in long after its heap has stopped growing.
     Best,
 }
 
@@ -82,15 +87,11 @@ impl Member<'_> {
         effort: Effort,
         mut sample: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<Duration> {
-        let (least, budget) = match effort {
-            Effort::Once => (1, Duration::ZERO),
-            Effort::Best => {
-                sample(self)?;
-                (2, Duration::from_millis(15))
-            }
-        };
-        let (opened, mut best) = (Instant::now(), Duration::MAX);
-        for taken in 1.. {
+        if effort == Effort::Best {
+            sample(self)?;
+        }
+        let (opened, mut best, mut without_gain) = (Instant::now(), Duration::MAX, 0);
+        loop {
             self.meet()?;
             if self.team.enough.load(Acquire) {
                 break;
@@ -99,8 +100,11 @@ impl Member<'_> {
             self.meet()?;
             sample(self)?;
             self.meet()?;
-            best = best.min(began.elapsed());
-            if self.index == 0 && taken >= least && opened.elapsed() >= budget {
+            let (time, spent) = (began.elapsed(), opened.elapsed());
+            without_gain = if time + time / 50 < best { 0 } else { without_gain + 1 };
+            best = best.min(time);
+            let settled = without_gain >= 3 && spent >= SHORTEST;
+            if self.index == 0 && (effort == Effort::Once || settled || spent >= LONGEST) {
                 self.team.enough.store(true, Release);
             }
         }

@@ -29,9 +29,9 @@ struct Part {
 }
 
 const PARTS: [Part; 4] = [
-    Part { name: "traces", rounds: 7, run: traces::run },
-    Part { name: "cpu", rounds: 10, run: cpu::run },
-    Part { name: "threads", rounds: 30, run: threads::run },
+    Part { name: "traces", rounds: 6, run: traces::run },
+    Part { name: "cpu", rounds: 8, run: cpu::run },
+    Part { name: "threads", rounds: 20, run: threads::run },
     Part { name: "scale", rounds: 3, run: scale::run },
 ];
 
