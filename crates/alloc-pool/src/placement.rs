@@ -74,8 +74,10 @@ pub(crate) trait Placement: Send + 'static {
     fn take(&mut self, want: Want) -> Option<Piece>;
 
     /// Hears of each piece that went to a request, however it was found.
-    #[inline(always)]
     fn served(&mut self, _piece: Piece, _want: Want) {}
+
+    /// [`take`](Self::take) and then [`served`](Self::served), at the device's own alignment.
+    fn hit(&mut self, want: Want) -> Option<Piece>;
 
     /// Makes a piece free in `lane`, and returns its size.
     fn put(&mut self, slot: Slot, lane: Lane) -> u64;

@@ -5,7 +5,9 @@
 //! own size, and doubles the waste. So each bin is a binary trie on the remaining bits, with one
 //! node of each size in the trie and its equals in a ring behind it. Most bins hold one node.
 
-use super::node::{NIL, Nodes};
+use std::hint::cold_path;
+
+use super::node::{NIL, Nodes, View};
 use crate::placement::Slot;
 
 const BINS: usize = 64 * 64;
@@ -22,12 +24,24 @@ pub(super) struct Bins {
     len: u64,
 }
 
-/// A size's bin, and the bits below it, highest first.
+/// The bits of a size as a float: its power of two, then the bits below its top one. They sort as
+/// sizes do, and one instruction makes them on any processor, which counting zeros does not.
+#[inline(always)]
+fn key(size: u64) -> u64 {
+    (size as i64 as f64).to_bits()
+}
+
+/// `size` is not zero.
+#[inline(always)]
+fn bin_of(size: u64) -> usize {
+    // The exponent's bias is one short of a multiple of 64.
+    ((key(size) >> 46) as usize + 64) % BINS
+}
+
+/// The bits of a size below those of its bin, highest first.
 #[inline]
-fn locate(size: u64) -> (usize, u64) {
-    let low_bits = (size | 64).ilog2() - 6;
-    let bin = ((low_bits as usize) << 6) + (size >> low_bits) as usize;
-    (bin % BINS, size << 1 << (63 - low_bits))
+fn path_of(size: u64) -> u64 {
+    key(size) << 18
 }
 
 impl Bins {
@@ -40,9 +54,9 @@ impl Bins {
     }
 
     #[inline(always)]
-    pub(super) fn insert(&mut self, nodes: &mut Nodes, slot: Slot) {
+    pub(super) fn insert(&mut self, nodes: &mut View<'_>, slot: Slot) {
         let node = &mut nodes[slot];
-        let (bin, path) = locate(node.size);
+        let bin = bin_of(node.size);
         (node.bin, node.parent, node.children) = (bin as u32, NIL, [NIL; 2]);
         (node.newer, node.older) = (slot, slot);
         self.len += 1;
@@ -52,35 +66,37 @@ impl Bins {
             self.words[bin / 64] |= 1 << (bin % 64);
             self.summary |= 1 << (bin / 64);
         } else {
-            insert_below(nodes, root, slot, path);
+            insert_below(nodes, root, slot);
         }
     }
 
     #[inline(always)]
-    pub(super) fn remove(&mut self, nodes: &mut Nodes, slot: Slot) {
+    pub(super) fn remove(&mut self, nodes: &mut View<'_>, slot: Slot) {
         let node = &nodes[slot];
         self.len -= 1;
-        if node.parent == IN_RING {
-            leave_ring(nodes, slot);
-        } else if node.older == slot && node.parent | node.children[0] | node.children[1] == NIL {
+        if node.older == slot && node.parent | node.children[0] | node.children[1] == NIL {
             let bin = node.bin as usize % BINS;
             self.roots[bin] = NIL;
             let word = &mut self.words[bin / 64];
             *word &= !(1 << (bin % 64));
             self.summary &= !(u64::from(*word == 0) << (bin / 64));
+        } else if node.parent == IN_RING {
+            leave_ring(nodes, slot);
         } else {
-            self.remove_from_trie(nodes, slot);
+            cold_path();
+            self.remove_from_trie(nodes.view(), slot);
         }
     }
 
-    fn remove_from_trie(&mut self, nodes: &mut Nodes, slot: Slot) {
+    #[inline(never)]
+    fn remove_from_trie(&mut self, mut nodes: View<'_>, slot: Slot) {
         // An equal, or else any leaf below, shares the path to this node and can take its place.
         let heir = match nodes[slot].newer {
             equal if equal != slot => {
-                leave_ring(nodes, slot);
+                leave_ring(&mut nodes, slot);
                 equal
             }
-            _ => detach_leaf(nodes, slot),
+            _ => detach_leaf(&mut nodes, slot),
         };
         let (bin, parent, children) = (nodes[slot].bin, nodes[slot].parent, nodes[slot].children);
         if parent == NIL {
@@ -99,18 +115,25 @@ impl Bins {
 
     /// The smallest node of at least `size` bytes, or `NIL`. Among equals it is the newest.
     #[inline(always)]
-    pub(super) fn find(&self, nodes: &Nodes, size: u64) -> Slot {
-        let (bin, path) = locate(size);
+    pub(super) fn find(&self, nodes: &mut View<'_>, size: u64) -> Slot {
+        let bin = bin_of(size);
         let root = self.roots[bin];
-        let mut best = if root == NIL { NIL } else { least_fitting(nodes, root, size, path) };
-        if best == NIL {
-            let Some(above) = self.next_bin(bin) else { return NIL };
-            best = least(nodes, self.roots[above % BINS]);
+        if root != NIL {
+            if nodes[root].size == size {
+                return nodes[root].older;
+            }
+            cold_path();
+            let best = least_fitting(nodes.view(), root, size);
+            if best != NIL {
+                return nodes[best].older;
+            }
         }
+        let Some(above) = self.next_bin(bin) else { return NIL };
+        let best = least(nodes, self.roots[above % BINS]);
         nodes[best].older
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_bin(&self, bin: usize) -> Option<usize> {
         let above = self.words[bin / 64 % 64] & (!1 << (bin % 64));
         if above != 0 {
@@ -123,7 +146,7 @@ impl Bins {
 
     /// Every node of at least `size` bytes, and perhaps a few that are slightly smaller.
     pub(super) fn at_least(&self, nodes: &Nodes, size: u64) -> Vec<Slot> {
-        let bins = std::iter::successors(Some(locate(size).0), |&bin| self.next_bin(bin));
+        let bins = std::iter::successors(Some(bin_of(size.max(1))), |&bin| self.next_bin(bin));
         let mut unvisited: Vec<Slot> = bins.map(|bin| self.roots[bin]).collect();
         let mut found = Vec::new();
         while let Some(head) = unvisited.pop() {
@@ -137,9 +160,10 @@ impl Bins {
     }
 }
 
-#[inline]
-fn insert_below(nodes: &mut Nodes, mut at: Slot, slot: Slot, mut path: u64) {
+#[inline(always)]
+fn insert_below(nodes: &mut View<'_>, mut at: Slot, slot: Slot) {
     let size = nodes[slot].size;
+    let mut path = path_of(size);
     while nodes[at].size != size {
         let child = &mut nodes[at].children[(path >> 63) as usize];
         if *child == NIL {
@@ -157,15 +181,15 @@ fn insert_below(nodes: &mut Nodes, mut at: Slot, slot: Slot, mut path: u64) {
     (node.parent, node.newer, node.older) = (IN_RING, at, newest);
 }
 
-#[inline]
-fn leave_ring(nodes: &mut Nodes, slot: Slot) {
+#[inline(always)]
+fn leave_ring(nodes: &mut View<'_>, slot: Slot) {
     let (newer, older) = (nodes[slot].newer, nodes[slot].older);
     nodes[newer].older = older;
     nodes[older].newer = newer;
 }
 
 /// Unhooks a leaf below `top` and returns it, or `NIL` if `top` is a leaf itself.
-fn detach_leaf(nodes: &mut Nodes, top: Slot) -> Slot {
+fn detach_leaf(nodes: &mut View<'_>, top: Slot) -> Slot {
     let (mut leaf, mut side) = (top, 0);
     while nodes[leaf].children != [NIL; 2] {
         side = usize::from(nodes[leaf].children[1] != NIL);
@@ -180,8 +204,8 @@ fn detach_leaf(nodes: &mut Nodes, top: Slot) -> Slot {
 }
 
 /// The smallest node in the trie under `top`, which lies on its leftmost path.
-#[inline]
-fn least(nodes: &Nodes, top: Slot) -> Slot {
+#[inline(always)]
+fn least(nodes: &View<'_>, top: Slot) -> Slot {
     let (mut best, mut at) = (top, top);
     loop {
         let [low, high] = nodes[at].children;
@@ -196,9 +220,9 @@ fn least(nodes: &Nodes, top: Slot) -> Slot {
 }
 
 /// The smallest node of at least `size` bytes in the bin of `size`, or `NIL`.
-#[inline]
-fn least_fitting(nodes: &Nodes, mut at: Slot, size: u64, mut path: u64) -> Slot {
-    let (mut best, mut best_size) = (NIL, u64::MAX);
+#[inline(never)]
+fn least_fitting(nodes: View<'_>, mut at: Slot, size: u64) -> Slot {
+    let (mut best, mut best_size, mut path) = (NIL, u64::MAX, path_of(size));
     // The last branch that we passed on its low side: all of it is larger than `size`.
     let mut larger = NIL;
     while at != NIL {
@@ -216,7 +240,7 @@ fn least_fitting(nodes: &Nodes, mut at: Slot, size: u64, mut path: u64) -> Slot 
         path <<= 1;
     }
     if larger != NIL {
-        let other = least(nodes, larger);
+        let other = least(&nodes, larger);
         if nodes[other].size < best_size {
             return other;
         }
@@ -231,20 +255,23 @@ mod tests {
     #[test]
     fn the_fit_is_exact_however_crowded_a_bin_is() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for (base, spread) in [(1, 300), (1 << 20, 40), (1 << 20, 1 << 15), (1, 1 << 62)] {
+        // The last sizes have more bits than a float.
+        let huge = [(1, 1 << 62), ((1 << 60) - 500, 1000)];
+        for (base, spread) in [(1, 300), (1 << 20, 40), (1 << 20, 1 << 15)].into_iter().chain(huge)
+        {
             let (mut nodes, mut bins, mut filed) = (Nodes::new(), Bins::new(), Vec::new());
             for _ in 0..4000 {
                 let size = base + rng.u64(..spread);
                 if filed.len() < rng.usize(..400) {
                     let slot = nodes.add();
                     nodes[slot].size = size;
-                    bins.insert(&mut nodes, slot);
+                    bins.insert(&mut nodes.view(), slot);
                     filed.push(slot);
                 } else if !filed.is_empty() {
-                    bins.remove(&mut nodes, filed.swap_remove(rng.usize(..filed.len())));
+                    bins.remove(&mut nodes.view(), filed.swap_remove(rng.usize(..filed.len())));
                 }
                 let wanted = base + rng.u64(..spread);
-                let found = bins.find(&nodes, wanted);
+                let found = bins.find(&mut nodes.view(), wanted);
                 let sizes = filed.iter().map(|&slot| nodes[slot].size);
                 let expected = sizes.filter(|&size| size >= wanted).min();
                 assert_eq!((found != NIL).then(|| nodes[found].size), expected);

@@ -7,19 +7,36 @@ use super::node::{END, GAP, NIL};
 use crate::placement::{Lane, Piece, RegionIndex, Slot};
 
 impl Ranges {
-    /// The whole pages of a free node or, without paging, the node if it is a whole region.
-    fn idle_part(&self, slot: Slot) -> Range<u64> {
-        let node = &self.nodes[slot];
+    /// The whole pages among some free bytes or, without paging, all if they are a whole region.
+    fn idle_part(&self, region: RegionIndex, free: Range<u64>) -> Range<u64> {
         match self.page {
-            Some(page) => (node.offset + page - 1) & !(page - 1)..node.end() & !(page - 1),
-            None if node.size == self.areas[node.region as usize].size => 0..node.size,
+            Some(page) => {
+                let start = (free.start + page - 1) & !(page - 1);
+                start..start.max(free.end & !(page - 1))
+            }
+            None if free == (0..self.areas[region as usize].size) => free,
             None => 0..0,
         }
     }
 
+    fn idle_among(&self, region: RegionIndex, free: Range<u64>) -> u64 {
+        let part = self.idle_part(region, free);
+        part.end - part.start
+    }
+
     pub(super) fn idle_in(&self, slot: Slot) -> u64 {
-        let part = self.idle_part(slot);
-        part.end.saturating_sub(part.start)
+        let node = &self.nodes[slot];
+        self.idle_among(node.region, node.offset..node.end())
+    }
+
+    /// The bytes that would become idle if a taken node were freed in `lane`.
+    #[inline(never)]
+    pub(super) fn idle_from(&self, slot: Slot, lane: Lane) -> u64 {
+        let node = &self.nodes[slot];
+        let free = |slot| if self.nodes[slot].state == lane { self.nodes[slot].size } else { 0 };
+        let (start, end) = (node.offset - free(node.prev), node.end() + free(node.next));
+        let idle = |bytes| self.idle_among(node.region, bytes);
+        idle(start..end) - idle(start..node.offset) - idle(node.end()..end)
     }
 
     pub(super) fn idle_nodes(&self, from: &dyn Fn(Lane) -> bool) -> Vec<Slot> {
@@ -29,8 +46,7 @@ impl Ranges {
     }
 
     pub(super) fn count_idle(&mut self, count: bool) {
-        let floor = if count { self.page.unwrap_or(0) } else { u64::MAX };
-        if std::mem::replace(&mut self.idle_floor, floor) != floor {
+        if std::mem::replace(&mut self.counts_idle, count) != count {
             self.idle = self.idle_nodes(&|_| count).iter().map(|&slot| self.idle_in(slot)).sum();
         }
     }
@@ -47,7 +63,8 @@ impl Ranges {
             if bytes == 0 {
                 break;
             }
-            let Range { mut start, end } = self.idle_part(slot);
+            let node = &self.nodes[slot];
+            let Range { mut start, end } = self.idle_part(node.region, node.offset..node.end());
             if let Some(page) = self.page {
                 // Blocks are cut from the front of a hole, so its last pages are missed least.
                 start = end - bytes.min(end - start).next_multiple_of(page);

@@ -27,26 +27,26 @@ impl Ranges {
     /// Makes a lodger. `tag` is the caller's own.
     #[inline(always)]
     pub(crate) fn lodge(&mut self, region: RegionIndex, offset: u64, size: u64, tag: u32) -> Piece {
-        let slot = self.nodes.add();
-        let node = &mut self.nodes[slot];
+        let mut nodes = self.nodes.with_spare();
+        let slot = nodes.add();
+        let node = &mut nodes[slot];
         (node.region, node.offset, node.size) = (region, offset, size);
         (node.state, node.bin) = (LODGER, tag);
         Piece { slot, region, offset, size }
     }
 
-    #[inline(always)]
     pub(crate) fn is_lodger(&self, slot: Slot) -> bool {
         self.nodes[slot].state == LODGER
     }
 
-    /// Removes a lodger, and returns its size and tag.
+    /// Removes `slot` if it is a lodger, and returns its size and tag.
     #[inline(always)]
-    pub(crate) fn dislodge(&mut self, slot: Slot) -> (u64, u32) {
-        let node = &mut self.nodes[slot];
-        node.state = TAKEN;
-        let found = (node.size, node.bin);
-        self.nodes.remove(slot);
-        found
+    pub(crate) fn dislodge(&mut self, slot: Slot) -> Option<(u64, u32)> {
+        let mut nodes = self.nodes.view();
+        let Node { state: LODGER, size, bin: tag, .. } = nodes[slot] else { return None };
+        nodes[slot].state = TAKEN;
+        nodes.remove(slot);
+        Some((size, tag))
     }
 
     /// Every lodger and its tag, by address.

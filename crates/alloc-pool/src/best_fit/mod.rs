@@ -44,9 +44,13 @@ impl Placement for BestFit {
         self.ranges.round(size)
     }
 
-    #[inline(always)]
     fn take(&mut self, want: Want) -> Option<Piece> {
         self.ranges.take(want)
+    }
+
+    #[inline(always)]
+    fn hit(&mut self, want: Want) -> Option<Piece> {
+        self.ranges.cut(want.size, want.lane)
     }
 
     #[inline(always)]

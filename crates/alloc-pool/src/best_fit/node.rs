@@ -1,6 +1,6 @@
 //! The records that tile each region, kept on the host and linked by index.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, DerefMut, Index, IndexMut};
 
 use crate::placement::{Lane, Piece, RegionIndex, Slot};
 
@@ -19,7 +19,7 @@ pub(super) const LODGER: Lane = Lane::MAX - 3;
 
 /// One run of bytes. It fills one cache line.
 #[derive(Clone, Copy, Debug, Default)]
-#[repr(align(64))]
+#[repr(C, align(64))]
 pub(super) struct Node {
     pub(super) offset: u64,
     pub(super) size: u64,
@@ -53,54 +53,22 @@ impl Node {
     }
 }
 
+/// All records. The `older` link of `NIL` is the first unused one; the rest follow through `next`.
 #[derive(Debug)]
-pub(super) struct Nodes {
-    nodes: Vec<Node>,
-    /// The first unused record; the rest follow through `next`.
-    unused: Slot,
-}
+pub(super) struct Nodes<Records = Vec<Node>>(Records);
 
-impl Nodes {
-    pub(super) fn new() -> Self {
-        Self { nodes: vec![Node { state: TAKEN, ..Node::default() }], unused: NIL }
-    }
+/// The records as a slice, which stays in registers where a `Vec` is read again after each write.
+pub(super) type View<'a> = Nodes<&'a mut [Node]>;
 
-    /// A record whose fields the caller sets.
-    #[inline]
-    pub(super) fn add(&mut self) -> Slot {
-        let slot = self.unused;
-        if slot == NIL {
-            return self.push();
-        }
-        self.unused = self[slot].next;
-        slot
-    }
-
-    #[cold]
-    fn push(&mut self) -> Slot {
-        // The engine keeps the count of blocks far enough below `Slot::MAX`.
-        self.nodes.push(Node::default());
-        (self.nodes.len() - 1) as Slot
-    }
-
-    #[inline]
-    pub(super) fn remove(&mut self, slot: Slot) {
-        self[slot].next = std::mem::replace(&mut self.unused, slot);
-    }
-
-    /// Cuts `slot` after `size` bytes. It keeps the front; the new node, with the rest, is
-    /// returned in `state` and filed nowhere.
+impl<Records: DerefMut<Target = [Node]>> Nodes<Records> {
     #[inline(always)]
-    pub(super) fn split(&mut self, slot: Slot, size: u64, state: Lane) -> Slot {
-        let rest = self.add();
-        let front = &mut self[slot];
-        let Node { offset, size: whole, freed_at, region, next, .. } = *front;
-        (front.size, front.next) = (size, rest);
-        let back = &mut self[rest];
-        (back.offset, back.size, back.freed_at) = (offset + size, whole - size, freed_at);
-        (back.region, back.state, back.prev, back.next) = (region, state, slot, next);
-        self[next].prev = rest;
-        rest
+    pub(super) fn view(&mut self) -> View<'_> {
+        Nodes(&mut self.0)
+    }
+
+    #[inline(always)]
+    pub(super) fn remove(&mut self, slot: Slot) {
+        self[slot].next = std::mem::replace(&mut self[NIL].older, slot);
     }
 
     /// Makes `slot` swallow the node after it, which must be filed nowhere.
@@ -114,6 +82,68 @@ impl Nodes {
         self[next].prev = slot;
         self.remove(eaten);
     }
+}
+
+impl View<'_> {
+    /// Uses up the record that [`with_spare`](Nodes::with_spare) made sure of.
+    #[inline(always)]
+    pub(super) fn add(&mut self) -> Slot {
+        let slot = self[NIL].older;
+        self[NIL].older = self[slot].next;
+        slot
+    }
+
+    /// Makes a taken node of the first `size` bytes of `slot`, which keeps the rest.
+    #[inline(always)]
+    pub(super) fn split_off_front(&mut self, slot: Slot, size: u64) -> Slot {
+        let front = self.add();
+        let rest = &mut self[slot];
+        let Node { offset, region, prev, .. } = *rest;
+        (rest.offset, rest.size, rest.prev) = (offset + size, rest.size - size, front);
+        let node = &mut self[front];
+        (node.offset, node.size, node.region) = (offset, size, region);
+        (node.state, node.prev, node.next) = (TAKEN, prev, slot);
+        self[prev].next = front;
+        front
+    }
+}
+
+impl Nodes {
+    pub(super) fn new() -> Self {
+        Self(vec![Node { state: TAKEN, ..Node::default() }])
+    }
+
+    /// A view with room for one more node.
+    #[inline(always)]
+    pub(super) fn with_spare(&mut self) -> View<'_> {
+        if self[NIL].older == NIL {
+            self.grow();
+        }
+        self.view()
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        // The engine keeps the count of blocks far enough below `Slot::MAX`.
+        self[NIL].older = self.0.len() as Slot;
+        self.0.push(Node::default());
+    }
+
+    /// A record whose fields the caller sets.
+    pub(super) fn add(&mut self) -> Slot {
+        self.with_spare().add()
+    }
+
+    /// Cuts `slot` after `size` bytes. It keeps the front; the new node, with the rest, is
+    /// returned in `state` and filed nowhere.
+    pub(super) fn split(&mut self, slot: Slot, size: u64, state: Lane) -> Slot {
+        let (rest, whole) = (self.add(), self[slot]);
+        (self[slot].size, self[slot].next) = (size, rest);
+        let (offset, size) = (whole.offset + size, whole.size - size);
+        self[rest] = Node { offset, size, state, prev: slot, ..whole };
+        self[whole.next].prev = rest;
+        rest
+    }
 
     #[inline]
     pub(super) fn piece(&self, slot: Slot) -> Piece {
@@ -123,35 +153,35 @@ impl Nodes {
 
     #[cfg(feature = "plan")]
     pub(super) fn lodgers(&self) -> impl Iterator<Item = Slot> {
-        (0..).zip(&self.nodes).filter(|(_, node)| node.state == LODGER).map(|(slot, _)| slot)
+        (0..).zip(&self.0).filter(|(_, node)| node.state == LODGER).map(|(slot, _)| slot)
     }
 
     /// Every record in use, but for lodgers.
     pub(super) fn all(&self) -> Vec<Slot> {
-        let mut used = vec![true; self.nodes.len()];
-        let mut slot = self.unused;
+        let mut used = vec![true; self.0.len()];
+        let mut slot = self[NIL].older;
         while slot != NIL {
             used[slot as usize] = false;
             slot = self[slot].next;
         }
-        (1..self.nodes.len() as Slot)
+        (1..self.0.len() as Slot)
             .filter(|&slot| used[slot as usize] && self[slot].state != LODGER)
             .collect()
     }
 }
 
-impl Index<Slot> for Nodes {
+impl<Records: Deref<Target = [Node]>> Index<Slot> for Nodes<Records> {
     type Output = Node;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, slot: Slot) -> &Node {
-        &self.nodes[slot as usize]
+        &self.0[slot as usize]
     }
 }
 
-impl IndexMut<Slot> for Nodes {
-    #[inline]
+impl<Records: DerefMut<Target = [Node]>> IndexMut<Slot> for Nodes<Records> {
+    #[inline(always)]
     fn index_mut(&mut self, slot: Slot) -> &mut Node {
-        &mut self.nodes[slot as usize]
+        &mut self.0[slot as usize]
     }
 }

@@ -1,6 +1,8 @@
 //! Taking and returning ranges: the path of every hit.
 
 use std::collections::BTreeSet;
+use std::hint::cold_path;
+use std::ops::Index;
 
 use super::bins::Bins;
 use super::node::{END, NIL, Node, Nodes, TAKEN};
@@ -31,8 +33,7 @@ pub(crate) struct Ranges {
     clock: u64,
     /// Idle bytes, while they are counted.
     pub(super) idle: u64,
-    /// Nodes smaller than this add nothing to `idle`; it is `u64::MAX` when nothing is counted.
-    pub(super) idle_floor: u64,
+    pub(super) counts_idle: bool,
 }
 
 impl Ranges {
@@ -47,7 +48,7 @@ impl Ranges {
             page,
             clock: 0,
             idle: 0,
-            idle_floor: u64::MAX,
+            counts_idle: false,
         }
     }
 
@@ -61,33 +62,49 @@ impl Ranges {
         self.nodes.piece(slot)
     }
 
-    #[inline(always)]
     pub(super) fn take(&mut self, want: Want) -> Option<Piece> {
         if want.align > self.quantum {
             return self.take_aligned(want);
         }
-        let mut slot = self.bins.get(want.lane as usize)?.find(&self.nodes, want.size);
-        if slot == NIL {
-            slot = self.tails(want.lane).find(|&tail| self.nodes[tail].size >= want.size)?;
-        }
-        self.unfile(slot);
-        let node = &mut self.nodes[slot];
-        node.state = TAKEN;
-        let piece = Piece { slot, region: node.region, offset: node.offset, size: want.size };
-        if node.size > want.size {
-            let rest = self.nodes.split(slot, want.size, want.lane);
-            self.file(rest);
-        }
-        Some(piece)
+        self.cut(want.size, want.lane)
     }
 
-    #[cold]
+    /// Takes `size` bytes from the front of the free node that fits them best.
+    #[inline(always)]
+    pub(super) fn cut(&mut self, size: u64, lane: Lane) -> Option<Piece> {
+        let nodes = &mut self.nodes.with_spare();
+        let bins = self.bins.get_mut(lane as usize)?;
+        let mut hole = bins.find(nodes, size);
+        if hole == NIL {
+            hole = tails(&self.ends, nodes, lane).find(|&tail| nodes[tail].size >= size)?;
+        } else {
+            bins.remove(nodes, hole);
+        }
+        let slot = if nodes[hole].size == size {
+            nodes[hole].state = TAKEN;
+            hole
+        } else {
+            let front = nodes.split_off_front(hole, size);
+            if nodes[hole].bin != TAIL {
+                bins.insert(nodes, hole);
+            }
+            front
+        };
+        let Node { region, offset, .. } = nodes[slot];
+        if self.counts_idle {
+            cold_path();
+            self.idle -= self.idle_from(slot, lane);
+        }
+        Some(Piece { slot, region, offset, size })
+    }
+
     fn take_aligned(&mut self, want: Want) -> Option<Piece> {
         let bins = self.bins.get(want.lane as usize)?;
         // The best fit may happen to be aligned; one with room for any padding is sure to be.
-        let holes = [want.size, want.size + want.align - self.quantum];
-        let holes = holes.into_iter().map(|size| bins.find(&self.nodes, size));
+        let sizes = [want.size, want.size + want.align - self.quantum];
+        let holes = sizes.map(|size| bins.find(&mut self.nodes.view(), size));
         let (slot, start) = holes
+            .into_iter()
             .chain(self.tails(want.lane))
             .map(|slot| (slot, self.aligned_start(slot, want.align)))
             .find(|&(slot, start)| slot != NIL && start + want.size <= self.nodes[slot].end())?;
@@ -97,54 +114,60 @@ impl Ranges {
 
     #[inline(always)]
     pub(super) fn put(&mut self, mut slot: Slot, lane: Lane) -> u64 {
-        let Node { size, prev, next, .. } = self.nodes[slot];
-        if self.nodes[next].state == lane {
-            self.unfile(next);
-            self.nodes.absorb_next(slot);
+        if self.counts_idle {
+            cold_path();
+            self.idle += self.idle_from(slot, lane);
         }
-        if self.nodes[prev].state == lane {
-            self.unfile(prev);
-            self.nodes.absorb_next(prev);
+        let bins = match self.bins.get_mut(lane as usize) {
+            Some(bins) => bins,
+            None => open_lane(&mut self.bins, lane),
+        };
+        let nodes = &mut self.nodes.view();
+        let Node { size, prev, next, .. } = nodes[slot];
+        let mut is_tail = nodes[next].state == END;
+        if nodes[next].state == lane {
+            is_tail = nodes[next].bin == TAIL;
+            if !is_tail {
+                bins.remove(nodes, next);
+            }
+            nodes.absorb_next(slot);
+        }
+        if nodes[prev].state == lane {
+            bins.remove(nodes, prev);
+            nodes.absorb_next(prev);
             slot = prev;
         }
         self.clock += 1;
-        let node = &mut self.nodes[slot];
-        (node.state, node.freed_at) = (lane, self.clock);
-        if lane as usize >= self.bins.len() {
-            self.open_lane(lane);
+        (nodes[slot].state, nodes[slot].freed_at) = (lane, self.clock);
+        if is_tail {
+            nodes[slot].bin = TAIL;
+        } else {
+            bins.insert(nodes, slot);
         }
-        self.file(slot);
         size
     }
 
-    #[cold]
-    fn open_lane(&mut self, lane: Lane) {
-        self.bins.resize_with(lane as usize + 1, Bins::new);
-    }
-
     /// Makes a free node findable.
-    #[inline(always)]
-    pub(super) fn file(&mut self, slot: Slot) {
-        let Node { size, state: lane, next, .. } = self.nodes[slot];
-        if size >= self.idle_floor {
+    fn file(&mut self, slot: Slot) {
+        let Node { state: lane, next, .. } = self.nodes[slot];
+        if self.counts_idle {
             self.idle += self.idle_in(slot);
         }
         if self.nodes[next].state == END {
             self.nodes[slot].bin = TAIL;
         } else {
-            self.bins[lane as usize].insert(&mut self.nodes, slot);
+            self.bins[lane as usize].insert(&mut self.nodes.view(), slot);
         }
     }
 
     /// Undoes [`file`](Self::file), before the node changes.
-    #[inline(always)]
-    pub(super) fn unfile(&mut self, slot: Slot) {
-        let Node { size, state: lane, bin, .. } = self.nodes[slot];
-        if size >= self.idle_floor {
+    fn unfile(&mut self, slot: Slot) {
+        let Node { state: lane, bin, .. } = self.nodes[slot];
+        if self.counts_idle {
             self.idle -= self.idle_in(slot);
         }
         if bin != TAIL {
-            self.bins[lane as usize].remove(&mut self.nodes, slot);
+            self.bins[lane as usize].remove(&mut self.nodes.view(), slot);
         }
     }
 
@@ -204,10 +227,8 @@ impl Ranges {
         node.offset + (base.wrapping_add(node.offset).wrapping_neg() & (align - 1))
     }
 
-    #[inline]
     fn tails(&self, lane: Lane) -> impl Iterator<Item = Slot> {
-        let before_ends = self.ends.iter().map(|&end| self.nodes[end].prev);
-        before_ends.filter(move |&slot| self.nodes[slot].state == lane)
+        tails(&self.ends, &self.nodes, lane)
     }
 
     /// The free nodes of `lane`, leaving out most that are smaller than `size`.
@@ -228,4 +249,20 @@ impl Ranges {
             largest: sum.largest.max(self.nodes[slot].size),
         })
     }
+}
+
+#[inline(always)]
+fn tails(
+    ends: &[Slot],
+    nodes: &impl Index<Slot, Output = Node>,
+    lane: Lane,
+) -> impl Iterator<Item = Slot> {
+    ends.iter().map(|&end| nodes[end].prev).filter(move |&slot| nodes[slot].state == lane)
+}
+
+#[cold]
+#[inline(never)]
+fn open_lane(bins: &mut Vec<Bins>, lane: Lane) -> &mut Bins {
+    bins.resize_with(lane as usize + 1, Bins::new);
+    &mut bins[lane as usize]
 }

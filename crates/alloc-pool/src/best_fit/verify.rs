@@ -24,7 +24,7 @@ impl Ranges {
             check(filed.len() as u64 == self.free_pieces(lane), "a lane's count is wrong")?;
             check(in_state(lane) == filed.into_iter().collect(), "a lane's bins are wrong")?;
         }
-        let counted = self.idle_nodes(&|_| self.idle_floor != u64::MAX);
+        let counted = self.idle_nodes(&|_| self.counts_idle);
         let idle: u64 = counted.iter().map(|&slot| self.idle_in(slot)).sum();
         check(idle == self.idle, "the count of idle bytes is wrong")?;
         let nodes = all.iter().map(|&slot| &self.nodes[slot]);

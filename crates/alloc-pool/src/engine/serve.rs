@@ -94,8 +94,7 @@ impl<P: Placement> Engine<P> {
             let size = state.placement.round(request.size);
             let lane = state.lanes.of(request.stream, false);
             let want = Want { size, align: self.facts.alignment, lane };
-            if let Some(piece) = state.placement.take(want) {
-                state.placement.served(piece, want);
+            if let Some(piece) = state.placement.hit(want) {
                 state.books.allocated(request.size, piece.size);
                 let block = self.block(state, piece, request, 0);
                 drop(guard);

@@ -59,6 +59,7 @@ impl Learner {
         if self.has_steps { MAX_REQUESTS } else { MAX_FIRST_REQUESTS }
     }
 
+    #[inline]
     pub(super) fn vote(&mut self, lane: Lane) {
         self.leader = match self.leader {
             (leader, lead) if leader == lane => (lane, lead.saturating_add(1)),
@@ -67,14 +68,16 @@ impl Learner {
         };
     }
 
-    pub(super) fn allocated(&mut self, piece: Piece, want: Want) {
+    #[inline]
+    pub(super) fn allocated(&mut self, slot: Slot, want: Want) {
         if self.recording.len() <= self.max_requests() {
             let index = self.recording.allocate(want.size, want.align);
             self.slots.push(None);
-            self.watch(piece.slot, index);
+            self.watch(slot, index);
         }
     }
 
+    #[inline]
     fn watch(&mut self, slot: Slot, index: usize) {
         self.slots[index] = Some(slot);
         if self.index_of.len() <= slot as usize {
@@ -83,6 +86,7 @@ impl Learner {
         self.index_of[slot as usize] = index as u32;
     }
 
+    #[inline]
     pub(super) fn freed(&mut self, slot: Slot) {
         if let Some(&index) = self.index_of.get(slot as usize)
             && let Some(watched) = self.slots.get_mut(index as usize)

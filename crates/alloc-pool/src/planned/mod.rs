@@ -156,32 +156,30 @@ impl Placement for Planned {
         self.fit.round(size)
     }
 
-    #[inline(always)]
     fn take(&mut self, want: Want) -> Option<Piece> {
-        if self.on_plan && want.lane == self.lane {
-            match self.course.next(want) {
-                Ok(Some((region, offset, index))) => {
-                    self.served += 1;
-                    return Some(self.fit.ranges.lodge(region, offset, want.size, index));
-                }
-                Ok(None) => {}
-                Err(why) => drop(self.leave(why)),
-            }
+        self.follow(want).or_else(|| self.fit.take(want))
+    }
+
+    fn served(&mut self, piece: Piece, want: Want) {
+        if !self.fit.ranges.is_lodger(piece.slot) {
+            self.served_unplanned(piece.slot, want);
         }
-        self.take_unplanned(want)
     }
 
     #[inline(always)]
-    fn served(&mut self, piece: Piece, want: Want) {
-        if !self.fit.ranges.is_lodger(piece.slot) {
-            self.served_unplanned(piece, want);
+    fn hit(&mut self, want: Want) -> Option<Piece> {
+        if let Some(piece) = self.follow(want) {
+            return Some(piece);
         }
+        let slot = self.hit_unplanned(want.size, want.align, want.lane)?;
+        Some(Piece { size: want.size, ..self.fit.ranges.piece(slot) })
     }
 
     #[inline(always)]
     fn put(&mut self, slot: Slot, lane: Lane) -> u64 {
-        if self.fit.ranges.is_lodger(slot) && lane == self.lane {
-            let (size, index) = self.fit.ranges.dislodge(slot);
+        if lane == self.lane
+            && let Some((size, index)) = self.fit.ranges.dislodge(slot)
+        {
             self.course.freed(index);
             return size;
         }
@@ -279,15 +277,35 @@ impl Placement for Planned {
     }
 }
 
-/// Out of line, so that following the plan needs few registers.
 impl Planned {
-    #[inline(never)]
-    fn take_unplanned(&mut self, want: Want) -> Option<Piece> {
-        self.fit.take(want)
+    /// Serves a request from the plan, or leaves the plan if it was not expected.
+    #[inline(always)]
+    fn follow(&mut self, want: Want) -> Option<Piece> {
+        if !self.on_plan || want.lane != self.lane {
+            return None;
+        }
+        match self.course.next(want) {
+            Ok(Some((region, offset, index))) => {
+                self.served += 1;
+                return Some(self.fit.ranges.lodge(region, offset, want.size, index));
+            }
+            Ok(None) => {}
+            Err(why) => drop(self.leave(why)),
+        }
+        None
     }
 
+    /// Out of line, and with arguments that fit in registers, so that following the plan needs few.
     #[inline(never)]
-    fn served_unplanned(&mut self, piece: Piece, want: Want) {
+    fn hit_unplanned(&mut self, size: u64, align: u64, lane: Lane) -> Option<Slot> {
+        let want = Want { size, align, lane };
+        let slot = self.fit.hit(want)?.slot;
+        self.served_unplanned(slot, want);
+        Some(slot)
+    }
+
+    #[inline(always)]
+    fn served_unplanned(&mut self, slot: Slot, want: Want) {
         if self.on_plan
             && want.lane == self.lane
             && let Err(why) = self.course.skip()
@@ -296,7 +314,7 @@ impl Planned {
         }
         self.learner.vote(want.lane);
         if !self.on_plan && want.lane == self.lane {
-            self.learner.allocated(piece, want);
+            self.learner.allocated(slot, want);
         }
     }
 

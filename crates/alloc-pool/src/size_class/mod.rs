@@ -103,8 +103,12 @@ impl Placement for SizeClasses {
         self.classifier.round(size)
     }
 
-    #[inline(always)]
     fn take(&mut self, want: Want) -> Option<Piece> {
+        self.hit(want)
+    }
+
+    #[inline(always)]
+    fn hit(&mut self, want: Want) -> Option<Piece> {
         let class = &mut self.classes[*self.by_key.get(&(want.size, want.align))? as usize];
         let slot = class.free.get_mut(want.lane as usize)?.pop_back()?;
         class.reused = true;
