@@ -32,10 +32,6 @@ impl<T> Biased<T> {
         Self { owner_inside, visited, owner_fences: !prepare(), value: value.into() }
     }
 
-    pub(crate) fn into_inner(self) -> T {
-        self.value.into_inner()
-    }
-
     /// Runs `work`, unless a visit is on.
     ///
     /// # Safety

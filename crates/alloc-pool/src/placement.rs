@@ -4,7 +4,7 @@
 use millpond_alloc_core::Facts;
 
 use crate::best_fit::Ranges;
-use crate::size_class::Classifier;
+use crate::size_class::SizeClasses;
 
 /// Names a piece that is out of the placement's hands: live, pending, held or being released.
 pub(crate) type Slot = u32;
@@ -64,7 +64,7 @@ pub(crate) trait Placement: Send + 'static {
     /// regions go back before new ones are taken.
     const SPLITS: bool;
 
-    /// Whether threads may keep caches in front of it. The four methods on loans then apply.
+    /// Whether it has [size classes](Self::size_classes), which threads keep caches in front of.
     const THREAD_CACHES: bool = false;
 
     /// The bytes that a request of `size`, from 1 to the largest region, takes up.
@@ -125,21 +125,10 @@ pub(crate) trait Placement: Send + 'static {
     /// Adds up the free pieces of `lane`.
     fn survey(&self, lane: Lane) -> Survey;
 
-    /// How to [round](Self::round) without the lock.
-    fn classifier(&self) -> Classifier {
-        Classifier::default()
+    #[inline(always)]
+    fn size_classes(&mut self) -> Option<&mut SizeClasses> {
+        None
     }
-
-    /// Whether a block like this taken one is worth a place in a thread's cache, and may have it.
-    fn may_lend(&self, _slot: Slot) -> bool {
-        false
-    }
-
-    /// Counts one more block of `class` as idle, though a thread keeps it.
-    fn lend(&mut self, _class: u64) {}
-
-    /// Undoes `count` loans.
-    fn end_loan(&mut self, _class: u64, _count: usize) {}
 
     /// The address-ordered structure underneath, for a placement that can use pages.
     fn ranges(&mut self) -> Option<&mut Ranges> {

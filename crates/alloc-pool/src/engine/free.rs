@@ -4,41 +4,62 @@ use std::sync::atomic::Ordering;
 
 use millpond_alloc_core::{Block, Error, Fence, Result, Reuse, Stream};
 
+use super::cache::Wish;
+use super::lanes::MAIN;
 use super::pending::{Parked, Then};
 use super::state::State;
 use super::{Engine, flag};
 use crate::lock::Guard;
-use crate::placement::{Piece, Placement, Slot};
+use crate::placement::{Lane, Piece, Placement, Slot};
 
 impl<P: Placement> Engine<P> {
     /// Frees a plain block that its own stream can reuse at once.
     #[inline(always)]
     pub(super) fn recycle(&self, block: Block, token: u64) {
-        if !P::THREAD_CACHES {
-            self.recycle_in_pool(self.state(), block, token as Slot);
-        } else if let Some(block) = self.give_to_thread(block, token) {
-            self.recycle_past_thread(block, token);
+        if P::THREAD_CACHES {
+            if let Some(block) = self.give_to_thread(block, token) {
+                self.recycle_past_thread(block, token);
+            }
+        } else if block.stream() == Stream::DEFAULT {
+            self.recycle_in(self.state(), block, token as Slot, MAIN);
+        } else {
+            self.recycle_on_stream(block, token as Slot);
         }
+    }
+
+    /// A copy of its own, so that the lane is a constant in the default stream's.
+    #[inline(never)]
+    fn recycle_on_stream(&self, block: Block, slot: Slot) {
+        let mut state = self.state();
+        let lane = state.lanes.of(block.stream(), false);
+        self.recycle_in(state, block, slot, lane);
     }
 
     /// The thread may only have used another pool last, or lack a permit.
     #[inline(never)]
     fn recycle_past_thread(&self, block: Block, token: u64) {
-        let slot = token as Slot;
-        self.find_cache();
-        let Some(block) = self.give_to_thread(block, token) else { return };
-        let mut state = self.state();
-        let permitted = block.stream() == Stream::DEFAULT && self.permit(&mut state, slot);
-        let refused = if permitted { self.give_to_thread(block, token) } else { Some(block) };
-        if let Some(block) = refused {
-            self.recycle_in_pool(state, block, slot);
+        let refused =
+            if self.switch_cache() { self.give_to_thread(block, token) } else { Some(block) };
+        let Some(stream) = refused.as_ref().map(Block::stream) else { return };
+        let (mut offered, slot, mut state) = (refused, token as Slot, self.state());
+        let lane = state.lanes.of(stream, false);
+        if let Some(classes) = state.placement.size_classes()
+            && let Some(kind) = classes.kind_to_lend(slot, lane)
+        {
+            let wish = Wish { class: classes.piece(slot).size, stream, kind };
+            self.stock_cache(&mut state, |cache, state| {
+                cache.make_room(state, wish);
+                cache.keep(&mut offered, token);
+            });
+        }
+        if let Some(block) = offered {
+            self.recycle_in(state, block, slot, lane);
         }
     }
 
     #[inline(always)]
-    fn recycle_in_pool(&self, mut guard: Guard<'_, State<P>>, block: Block, slot: Slot) {
+    fn recycle_in(&self, mut guard: Guard<'_, State<P>>, block: Block, slot: Slot, lane: Lane) {
         let state = &mut *guard;
-        let lane = state.lanes.of(block.stream(), false);
         let padded = state.placement.put(slot, lane);
         state.books.freed(block.size(), padded);
         state.husks.push(block);

@@ -5,10 +5,12 @@
 //! keeps reserved bytes under the limit with no further protocol; it is taken first, and is not
 //! held while waiting for a fence. No user code runs under either.
 
+mod cache;
 mod capture;
 mod free;
 mod growable;
 mod handler;
+mod husks;
 mod ladder;
 mod lanes;
 mod pending;
@@ -68,8 +70,8 @@ pub(crate) struct Engine<P: Placement> {
     at_limit: AtLimit,
     /// Whether any capture's scope is open. It is written under the `state` lock.
     recording: AtomicBool,
-    /// On its own cache lines, since every thread reads the fields above.
-    state: CachePadded<Lock<State<P>>>,
+    /// On its own cache lines, since every thread writes it.
+    state: Arc<CachePadded<Lock<State<P>>>>,
     device: Mutex<()>,
 }
 
@@ -93,7 +95,7 @@ impl Drop for Turn<'_> {
 impl<P: Placement> Engine<P> {
     pub(crate) fn new(
         backend: Arc<dyn Backend>,
-        placement: P,
+        mut placement: P,
         handler: Option<Handler>,
         at_limit: AtLimit,
     ) -> Arc<Self> {
@@ -102,8 +104,8 @@ impl<P: Placement> Engine<P> {
         if P::THREAD_CACHES {
             crate::biased::prepare();
         }
-        let classifier = placement.classifier();
-        let state = CachePadded::new(Lock::new(State::new(placement, facts.reuse)));
+        let classifier = placement.size_classes().map(|all| all.classifier).unwrap_or_default();
+        let state = Arc::new(CachePadded::new(Lock::new(State::new(placement, facts.reuse))));
         let (owner, recording) = (Owner::unique(), AtomicBool::new(false));
         Arc::new(Self {
             backend,
@@ -136,8 +138,8 @@ impl<P: Placement> Engine<P> {
     #[inline]
     fn is_plain(&self, request: &Request) -> bool {
         request.size.wrapping_sub(1) < self.facts.max_region
-            && request.align <= self.facts.alignment
-            && request.align.is_power_of_two()
+            // A power of two, and no more than the device's.
+            && request.align.wrapping_sub(1) & (request.align | self.facts.alignment.wrapping_neg()) == 0
             && request.label.is_none()
             && !request.long_lived
     }

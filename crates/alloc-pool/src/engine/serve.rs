@@ -2,25 +2,29 @@
 
 use std::ops::Range;
 
-use millpond_alloc_core::{Allocator, Block, Error, Request, Result};
+use millpond_alloc_core::{Allocator, Block, Error, Owner, Request, Result, Stream};
 
+use super::cache::{Wish, shelf_bits};
 use super::ladder::Attempt;
-use super::lanes::SPARE;
+use super::lanes::{MAIN, SPARE};
 use super::state::State;
-use super::threads::shelf_bits;
 use super::{Engine, Turn, flag};
-use crate::placement::{Piece, Placement, Slot, Want};
+use crate::placement::{Lane, Piece, Placement, Slot, Want};
 
 /// Offsets of a region whose memory came from the device in this very call.
 pub(super) type Fresh = Vec<Range<u64>>;
 
+/// Fewer free blocks of a class than this are not worth moving to a thread's cache in a batch.
+const LEAST_BATCH: usize = 4;
+
 #[inline]
-fn token<P: Placement>(piece: Piece, flags: u64) -> u64 {
-    u64::from(piece.slot) | flags | if P::THREAD_CACHES { shelf_bits(piece.size) } else { 0 }
+pub(super) fn token<P: Placement>(piece: Piece, stream: Stream, flags: u64) -> u64 {
+    let shelf = if P::THREAD_CACHES { shelf_bits(piece.size, stream) } else { 0 };
+    u64::from(piece.slot) | flags | shelf
 }
 
 impl<P: Placement> Engine<P> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn block(
         &self,
         state: &mut State<P>,
@@ -28,23 +32,8 @@ impl<P: Placement> Engine<P> {
         request: &Request,
         flags: u64,
     ) -> Block {
-        let at = state.regions.get(piece.region).at(piece.offset);
-        let token = token::<P>(piece, flags);
-        // SAFETY: the piece was just taken, so it is backed and nobody else's. Its region stays in
-        // its `Arc` until every piece of it is free, and is leaked if we are dropped first.
-        // Husks are unmarked blocks of our own.
-        unsafe {
-            match state.husks.pop() {
-                Some(mut husk) => {
-                    husk.renew(at, request.size, request.stream, token);
-                    husk
-                }
-                None => {
-                    std::hint::cold_path();
-                    Block::new(at, request.size, request.stream, self.owner, token)
-                }
-            }
-        }
+        let token = token::<P>(piece, request.stream, flags);
+        state.block(piece, request.size, request.stream, self.owner, token)
     }
 
     /// Enters a taken piece in the books, and makes its block.
@@ -76,7 +65,7 @@ impl<P: Placement> Engine<P> {
     /// The thread may only have used another pool last.
     #[inline(never)]
     pub(super) fn allocate_past_thread(&self, request: &Request) -> Result<Block> {
-        match self.find_cache().then(|| self.take_from_thread(request)).flatten() {
+        match self.switch_cache().then(|| self.take_from_thread(request)).flatten() {
             Some(block) => {
                 self.announce(request, true);
                 Ok(block)
@@ -88,15 +77,41 @@ impl<P: Placement> Engine<P> {
     /// Serves a request that [is plain](Self::is_plain).
     #[inline(always)]
     pub(super) fn allocate_plainly(&self, request: &Request) -> Result<Block> {
+        if request.stream == Stream::DEFAULT {
+            self.allocate_in(request, |_| MAIN)
+        } else {
+            self.allocate_on_stream(request)
+        }
+    }
+
+    /// A copy of its own, so that the lane is a constant in the default stream's.
+    #[inline(never)]
+    fn allocate_on_stream(&self, request: &Request) -> Result<Block> {
+        self.allocate_in(request, |state| state.lanes.of(request.stream, false))
+    }
+
+    #[inline(always)]
+    fn allocate_in(
+        &self,
+        request: &Request,
+        lane: impl FnOnce(&mut State<P>) -> Lane,
+    ) -> Result<Block> {
         let mut guard = self.state();
         let state = &mut *guard;
         if state.is_calm() {
             let size = state.placement.round(request.size);
-            let lane = state.lanes.of(request.stream, false);
-            let want = Want { size, align: self.facts.alignment, lane };
+            let want = Want { size, align: self.facts.alignment, lane: lane(state) };
             if let Some(piece) = state.placement.hit(want) {
                 state.books.allocated(request.size, piece.size);
                 let block = self.block(state, piece, request, 0);
+                // Half, so that other threads still find some.
+                if let Some(classes) = state.placement.size_classes()
+                    && let Some(kind) = classes.kind_to_lend(piece.slot, want.lane)
+                    && let free @ LEAST_BATCH.. = classes.free_of(kind)
+                {
+                    let wish = Wish { class: size, stream: request.stream, kind };
+                    self.stock_cache(state, |cache, state| cache.refill(state, wish, free / 2));
+                }
                 drop(guard);
                 self.announce(request, true);
                 return Ok(block);
@@ -133,7 +148,7 @@ impl<P: Placement> Engine<P> {
         if request.size == 0 && !state.frozen {
             return Ok((Block::empty(align, request.stream), Fresh::new()));
         }
-        self.adopt_orphans(&mut state);
+
         let want = self.want(&mut state, request, align)?;
         if let Some(piece) = state.take_cached(want, request) {
             state.placement.served(piece, want);
@@ -224,11 +239,39 @@ impl<P: Placement> Engine<P> {
 }
 
 impl<P: Placement> State<P> {
+    /// Makes the block for a piece that was just taken. `owner` is the engine's.
+    #[inline(always)]
+    pub(super) fn block(
+        &mut self,
+        piece: Piece,
+        size: u64,
+        stream: Stream,
+        owner: Owner,
+        token: u64,
+    ) -> Block {
+        let at = self.regions.get(piece.region).at(piece.offset);
+        // SAFETY: the piece is backed and nobody else's. Its region stays in its `Arc` until every
+        // piece of it is free, and is leaked if we are dropped first. Husks are unmarked blocks of
+        // our own.
+        unsafe {
+            match self.husks.pop() {
+                Some(mut husk) => {
+                    husk.renew(at, size, stream, token);
+                    husk
+                }
+                None => {
+                    std::hint::cold_path();
+                    Block::new(at, size, stream, owner, token)
+                }
+            }
+        }
+    }
+
     /// Remembers the request's label, if it has one, and returns the block's flags.
     fn note_label(&mut self, piece: Piece, request: &Request, flags: u64) -> u64 {
         let Some(label) = &request.label else { return flags };
         let flags = flags | flag::LABELLED;
-        self.labels.insert(token::<P>(piece, flags), (label.clone(), request.size));
+        self.labels.insert(token::<P>(piece, request.stream, flags), (label.clone(), request.size));
         flags
     }
 

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use millpond_alloc_core::{Block, Books, Label, OutOfMemory, Region, Reuse, Stats, Stream};
+use millpond_alloc_core::{Books, Label, OutOfMemory, Region, Reuse, Stats, Stream};
 
 use super::capture::Captures;
+use super::husks::Husks;
 use super::lanes::Lanes;
 use super::pending::{Pending, Withdrawn};
 use super::threads::Shared;
@@ -73,8 +74,7 @@ pub(super) struct State<P> {
     pub(super) idle_allowed: u64,
     /// Bytes ever given back, from which `trim` tells its own share.
     pub(super) released: u64,
-    /// Freed blocks, whose boxes the next ones reuse.
-    pub(super) husks: Vec<Block>,
+    pub(super) husks: Husks,
     pub(super) threads: Vec<Shared>,
     /// While this is not zero, threads get no permits.
     pub(super) recalls: u32,
@@ -99,7 +99,7 @@ impl<P: Placement> State<P> {
             ceiling: u64::MAX,
             idle_allowed: u64::MAX,
             released: 0,
-            husks: Vec::new(),
+            husks: Husks::default(),
             threads: Vec::new(),
             recalls: 0,
             frozen: false,

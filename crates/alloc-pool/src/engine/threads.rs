@@ -1,80 +1,60 @@
-//! Per-thread caches in front of a size-class pool, so that threads do not share a lock.
-//!
-//! A thread keeps blocks only on *permits*, which the pool counts as cached whether they are in
-//! use or not, so the caps hold without any shared counter. Whatever needs all idle memory first
-//! *recalls* every permit. Other threads visit a cache only under the pool's lock.
+//! Per-thread caches in front of a size-class pool: how a thread finds its own, and how others
+//! reach it. They do so only under the pool's lock, and whatever needs all idle memory first
+//! *recalls* what the caches hold.
 
 use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use millpond_alloc_core::{Block, Books, Owner, Request, Stream};
+use crossbeam_utils::CachePadded;
+use millpond_alloc_core::{Block, Owner, Request};
 
 use super::Engine;
-use super::lanes::MAIN;
+use super::cache::Cache;
 use super::state::State;
 use crate::biased::Biased;
-use crate::placement::{Placement, Slot};
-
-/// The most that one thread may keep, and so the most by which it can put `peak_live` off.
-const MAX_BYTES: u64 = 64 << 20;
-const MAX_BLOCKS_PER_CLASS: usize = 32;
-const SHELVES: usize = 128;
-const SHELF_SHIFT: u32 = 64 - SHELVES.ilog2();
+use crate::lock::Lock;
+use crate::placement::Placement;
 
 pub(super) type Shared = Arc<Biased<Cache>>;
 
-/// This thread's cache in each pool. A pool knows that the thread is gone, and a thread that the
-/// pool is, when it is left with the only handle.
-struct Caches(RefCell<Vec<(Owner, Shared)>>);
+/// This thread's cache in one pool. Dropping it, as the thread ends, gives the pool all it holds.
+struct Membership {
+    owner: Owner,
+    cache: Shared,
+    /// The bookkeeping alone, so that an ending thread is never the one to release a pool's memory.
+    pool: Weak<dyn Host>,
+}
+
+trait Host {
+    /// Empties and forgets the calling thread's own cache.
+    fn retire(&self, cache: &Shared);
+}
 
 thread_local! {
-    static CACHES: Caches = const { Caches(RefCell::new(Vec::new())) };
-    /// The entry of `CACHES` that was used last. With no destructor, it is a bare load away.
-    static LAST: Cell<Option<(Owner, NonNull<Biased<Cache>>)>> = const { Cell::new(None) };
+    static MEMBERSHIPS: RefCell<Vec<Membership>> = const { RefCell::new(Vec::new()) };
+    /// The entry of `MEMBERSHIPS` that was used last. With no destructor, it is a bare load away.
+    static LAST: Cell<(Option<Owner>, NonNull<Biased<Cache>>)> = const { Cell::new(NONE) };
 }
 
-impl Drop for Caches {
+const NONE: (Option<Owner>, NonNull<Biased<Cache>>) = (None, NonNull::dangling());
+
+impl Drop for Membership {
     fn drop(&mut self) {
-        LAST.set(None);
+        LAST.set(NONE);
+        if let Some(pool) = self.pool.upgrade() {
+            pool.retire(&self.cache);
+        }
     }
 }
 
-#[repr(C)]
-pub(super) struct Cache {
-    /// What this thread did since the pool last looked.
-    books: Books,
-    permitted_bytes: u64,
-    shelves: [Shelf; SHELVES],
-}
-
-/// The blocks of one class. A class whose shelf another has taken goes to the pool instead.
-#[derive(Default)]
-#[repr(align(64))]
-struct Shelf {
-    class: u64,
-    permits: usize,
-    /// The placement counts the blocks as taken. They are plain, unmarked and of the default
-    /// stream. The one on top is two dependent loads nearer than the rest.
-    top: Option<Block>,
-    rest: Vec<Block>,
-}
-
-impl Shelf {
-    fn len(&self) -> usize {
-        self.rest.len() + usize::from(self.top.is_some())
+impl<P: Placement> Host for CachePadded<Lock<State<P>>> {
+    fn retire(&self, cache: &Shared) {
+        let mut state = self.lock();
+        state.threads.retain(|other| !Arc::ptr_eq(other, cache));
+        // SAFETY: a membership never leaves its thread, and `empty` touches no other cache.
+        unsafe { cache.as_owner(|cache| cache.empty(&mut state)) };
     }
-}
-
-/// The part of a token that names the shelf for its class, so that a free need not work it out.
-#[inline]
-pub(super) fn shelf_bits(class: u64) -> u64 {
-    (shelf_of(class) as u64) << SHELF_SHIFT
-}
-
-#[inline]
-fn shelf_of(class: u64) -> usize {
-    (class.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> SHELF_SHIFT) as usize
 }
 
 /// Keeps all threads' caches empty while it lives.
@@ -91,40 +71,36 @@ impl<P: Placement> Drop for Recall<'_, P> {
 impl<P: Placement> Engine<P> {
     /// Runs `work` on this thread's cache, if this is the pool that the thread used last.
     #[inline(always)]
-    fn with_cache<T>(&self, work: impl FnOnce(&mut Cache) -> Option<T>) -> Option<T> {
-        let (_, cache) =
-            LAST.try_with(Cell::get).ok()?.filter(|&(owner, _)| owner == self.owner)?;
-        // SAFETY: `LAST` is cleared before its entry of `CACHES` goes. No other thread has that
-        // entry, and `work` is code of this file that does not come back here.
+    pub(super) fn with_cache<T>(&self, work: impl FnOnce(&mut Cache) -> Option<T>) -> Option<T> {
+        let (owner, cache) = LAST.get();
+        (owner == Some(self.owner)).then_some(())?;
+        // SAFETY: `LAST` is cleared before its entry of `MEMBERSHIPS` goes. No other thread has
+        // that entry, and `work` is a method of the cache, which knows no engine to come back to.
         unsafe { cache.as_ref().as_owner(work) }?
     }
 
     /// Makes this the pool that the thread used last, if it has a cache here and is not ending.
+    #[inline]
     pub(super) fn find_cache(&self) -> bool {
-        let find = |caches: &Caches| {
-            let caches = caches.0.try_borrow().ok()?;
-            let (owner, cache) = caches.iter().find(|(owner, _)| *owner == self.owner)?;
-            LAST.set(Some((*owner, NonNull::from(&**cache))));
+        LAST.get().0 == Some(self.owner) || self.switch_cache()
+    }
+
+    /// Likewise, but false also if this was that pool already.
+    pub(super) fn switch_cache(&self) -> bool {
+        let find = |all: &RefCell<Vec<Membership>>| {
+            let all = all.try_borrow().ok()?;
+            let ours = all.iter().find(|each| each.owner == self.owner)?;
+            LAST.set((Some(self.owner), NonNull::from(&*ours.cache)));
             Some(())
         };
-        LAST.get().is_some_and(|(owner, _)| owner == self.owner)
-            || matches!(CACHES.try_with(find), Ok(Some(())))
+        LAST.get().0 != Some(self.owner) && matches!(MEMBERSHIPS.try_with(find), Ok(Some(())))
     }
 
     /// Serves a plain request.
     #[inline(always)]
     pub(super) fn take_from_thread(&self, request: &Request) -> Option<Block> {
         let (size, class) = (request.size, self.classifier.round(request.size));
-        if request.stream != Stream::DEFAULT {
-            return None;
-        }
-        let mut block = self.with_cache(|cache| {
-            let shelf = &mut cache.shelves[shelf_of(class)];
-            (shelf.class == class).then_some(())?;
-            let block = shelf.top.take().or_else(|| shelf.rest.pop())?;
-            cache.books.allocated(size, class);
-            Some(block)
-        })?;
+        let mut block = self.with_cache(|cache| cache.take(size, class, request.stream))?;
         // SAFETY: the block has a whole region of its class, which holds `size` bytes.
         unsafe { block.reframe(0, size) };
         Some(block)
@@ -133,62 +109,43 @@ impl<P: Placement> Engine<P> {
     /// Gives the block back if this thread's cache does not take it.
     #[inline(always)]
     pub(super) fn give_to_thread(&self, block: Block, token: u64) -> Option<Block> {
-        let Some(at) = block.location().filter(|_| block.stream() == Stream::DEFAULT) else {
-            return Some(block);
-        };
-        let (size, class, mut block) = (block.size(), at.region.size(), Some(block));
+        let mut block = Some(block);
         self.with_cache(
             #[inline(always)]
-            |cache| {
-                let shelf = &mut cache.shelves[(token >> SHELF_SHIFT) as usize];
-                (shelf.class == class && shelf.len() < shelf.permits).then_some(())?;
-                match &mut shelf.top {
-                    top @ None => *top = block.take(),
-                    Some(_) => shelf.rest.push(block.take()?),
-                }
-                cache.books.freed(size, class);
-                Some(())
-            },
+            |cache| cache.keep(&mut block, token),
         );
         block
     }
 
-    /// Gives this thread a permit for one more block like the one in `slot`, if the caps allow.
-    pub(super) fn permit(&self, state: &mut State<P>, slot: Slot) -> bool {
-        let class = state.placement.piece(slot).size;
-        let fits = class <= MAX_BYTES && state.placement.idle() + class <= state.idle_allowed;
-        if !(fits && state.recalls == 0 && state.is_calm() && state.placement.may_lend(slot)) {
-            return false;
+    /// Runs `work` on this thread's cache, which it makes if need be, unless threads may not keep
+    /// blocks now.
+    #[inline]
+    pub(super) fn stock_cache(
+        &self,
+        state: &mut State<P>,
+        work: impl FnOnce(&mut Cache, &mut State<P>),
+    ) {
+        if state.recalls > 0 || !state.is_calm() {
+            return;
         }
         if !self.find_cache() {
             self.enrol(state);
         }
-        let granted = self.with_cache(|cache| {
-            let shelf = &mut cache.shelves[shelf_of(class)];
-            let has_room =
-                shelf.permits < MAX_BLOCKS_PER_CLASS && cache.permitted_bytes + class <= MAX_BYTES;
-            (has_room && (shelf.permits == 0 || shelf.class == class)).then(|| {
-                (shelf.class, shelf.permits) = (class, shelf.permits + 1);
-                shelf.rest.reserve(shelf.permits);
-                cache.permitted_bytes += class;
-            })
-        });
-        granted.map(|()| state.placement.lend(class)).is_some()
+        self.with_cache(|cache| Some(work(cache, state)));
     }
 
     #[cold]
+    #[inline(never)]
     fn enrol(&self, state: &mut State<P>) {
-        self.adopt_orphans(state);
         // A thread that is ending gets no cache, and goes to the pool each time.
-        let _ = CACHES.try_with(|caches| {
-            let Ok(mut caches) = caches.0.try_borrow_mut() else { return };
-            LAST.set(None);
-            caches.retain(|(_, cache)| Arc::strong_count(cache) > 1);
-            let shelves = std::array::from_fn(|_| Shelf::default());
-            let cache = Cache { books: Books::default(), permitted_bytes: 0, shelves };
-            let shared = Arc::new(Biased::new(cache));
-            state.threads.push(shared.clone());
-            caches.push((self.owner, shared));
+        let _ = MEMBERSHIPS.try_with(|all| {
+            let Ok(mut all) = all.try_borrow_mut() else { return };
+            // Only those of pools that are gone, which takes no second lock.
+            all.retain(|each| each.pool.strong_count() > 0);
+            let cache = Arc::new(Biased::new(Cache::new(self.owner)));
+            state.threads.push(cache.clone());
+            let pool = Arc::downgrade(&self.state);
+            all.push(Membership { owner: self.owner, cache, pool });
         });
         self.find_cache();
     }
@@ -197,70 +154,40 @@ impl<P: Placement> Engine<P> {
     #[inline]
     pub(super) fn report_in(&self, state: &mut State<P>) {
         if !state.threads.is_empty() && self.find_cache() {
-            self.with_cache(|cache| {
-                state.books.absorb(&mut cache.books);
-                Some(())
-            });
+            self.with_cache(|cache| Some(state.books.absorb(&mut cache.books)));
         }
     }
 
     /// Runs `work` on all the caches, as they are at one instant.
-    fn visit<T>(
-        &self,
-        state: &mut State<P>,
-        work: impl FnOnce(&mut State<P>, Vec<&mut Cache>) -> T,
-    ) -> T {
+    fn visit(&self, state: &mut State<P>, mut work: impl FnMut(&mut Cache, &mut State<P>)) {
+        if state.threads.is_empty() {
+            return;
+        }
         let only_ours = state.threads.len() == usize::from(self.find_cache());
         let threads = std::mem::take(&mut state.threads);
+        let each =
+            |caches: Vec<&mut Cache>| caches.into_iter().for_each(|cache| work(cache, state));
         // SAFETY: each cache is listed once, and `state` proves that we hold the pool's lock.
-        let result = unsafe { Biased::visit(&threads, only_ours, |caches| work(state, caches)) };
+        unsafe { Biased::visit(&threads, only_ours, each) };
         state.threads = threads;
-        result
     }
 
     pub(super) fn recall(&self) -> Recall<'_, P> {
         if P::THREAD_CACHES {
             let mut state = self.state();
             state.recalls += 1;
-            self.visit(&mut state, |state, caches| {
-                caches.into_iter().for_each(|cache| self.empty(state, cache));
-            });
+            self.visit(&mut state, Cache::empty);
         }
         Recall(self)
     }
 
-    fn empty(&self, state: &mut State<P>, cache: &mut Cache) {
-        state.books.absorb(&mut cache.books);
-        if std::mem::take(&mut cache.permitted_bytes) == 0 {
-            return;
-        }
-        for shelf in cache.shelves.iter_mut().filter(|shelf| shelf.permits > 0) {
-            state.placement.end_loan(shelf.class, std::mem::take(&mut shelf.permits));
-            let blocks = shelf.rest.drain(..).chain(shelf.top.take());
-            for token in blocks.filter_map(|block| block.token(self.owner)) {
-                state.placement.put(token as Slot, MAIN);
-            }
-        }
-    }
-
-    /// Takes back the caches of threads that have ended.
-    pub(super) fn adopt_orphans(&self, state: &mut State<P>) {
-        let orphans = state.threads.extract_if(.., |cache| Arc::strong_count(cache) == 1);
-        for orphan in orphans.filter_map(Arc::into_inner).collect::<Vec<_>>() {
-            self.empty(state, &mut orphan.into_inner());
-        }
-    }
-
     /// Brings the books up to date, and returns the blocks and the bytes that threads keep.
     pub(super) fn audit(&self, state: &mut State<P>) -> (u64, u64) {
-        if state.threads.is_empty() {
-            return (0, 0);
-        }
-        self.visit(state, |state, mut caches| {
-            caches.iter_mut().for_each(|cache| state.books.absorb(&mut cache.books));
-            let shelves = caches.iter().flat_map(|cache| &cache.shelves);
-            let stock = shelves.map(|shelf| (shelf.len() as u64, shelf.class));
-            stock.fold((0, 0), |sum, (count, class)| (sum.0 + count, sum.1 + count * class))
-        })
+        let mut sum = (0, 0);
+        self.visit(state, |cache, state| {
+            state.books.absorb(&mut cache.books);
+            cache.stock().for_each(|(count, class)| sum = (sum.0 + count, sum.1 + count * class));
+        });
+        sum
     }
 }

@@ -190,6 +190,13 @@ impl Planned {
         }
     }
 
+    /// Whether this step's requests could go into a plan. With no plan to widen, only the last
+    /// two steps of a rest can.
+    #[inline]
+    pub(super) fn is_recording(&self) -> bool {
+        !self.on_plan && (self.learner.rest <= 1 || self.plan.is_some())
+    }
+
     /// Whether the plan is for steps of differing sizes.
     pub(crate) fn varies(&self) -> bool {
         self.learner.varies

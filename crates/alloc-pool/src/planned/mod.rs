@@ -313,7 +313,7 @@ impl Planned {
             self.leave(why);
         }
         self.learner.vote(want.lane);
-        if !self.on_plan && want.lane == self.lane {
+        if want.lane == self.lane && self.is_recording() {
             self.learner.allocated(slot, want);
         }
     }

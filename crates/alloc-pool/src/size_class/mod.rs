@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod class;
+mod loans;
 mod recency;
 
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -11,6 +12,7 @@ use millpond_alloc_core::Facts;
 
 pub use class::SizeClass;
 pub(crate) use class::{Classifier, Rounding};
+pub(crate) use loans::Kind;
 use recency::Recency;
 
 use crate::placement::{Area, Lane, Piece, Placement, RegionIndex, Slot, Survey, Want};
@@ -23,12 +25,34 @@ struct Class {
     key: Key,
     /// Free or not. The class is forgotten with its last one, which bounds the bookkeeping.
     regions: u64,
-    /// Blocks that threads may keep, which count as free in the first lane.
-    lent: usize,
+
     /// Whether it ever had a hit. Only then do threads keep it, since they do not age its blocks.
     reused: bool,
-    /// Its free regions in each lane, oldest first.
-    free: Vec<VecDeque<Slot>>,
+    /// By lane.
+    stocks: Vec<Stock>,
+}
+
+#[derive(Debug, Default)]
+struct Stock {
+    /// Oldest first.
+    free: VecDeque<Slot>,
+    /// Blocks that threads may keep, which count as free.
+    lent: usize,
+}
+
+impl Class {
+    #[inline]
+    fn stock(&mut self, lane: Lane) -> &mut Stock {
+        if self.stocks.len() <= lane as usize {
+            std::hint::cold_path();
+            self.stocks.resize_with(lane as usize + 1, Stock::default);
+        }
+        &mut self.stocks[lane as usize]
+    }
+
+    fn lent(&self) -> u64 {
+        self.stocks.iter().map(|stock| stock.lent as u64).sum()
+    }
 }
 
 /// A region's slot is its index.
@@ -43,7 +67,7 @@ struct Entry {
 
 #[derive(Debug)]
 pub(crate) struct SizeClasses {
-    classifier: Classifier,
+    pub(crate) classifier: Classifier,
     max_blocks: usize,
     by_key: HashMap<Key, u32, BuildHasherDefault<KeyHasher>>,
     classes: Vec<Class>,
@@ -70,9 +94,20 @@ impl SizeClasses {
         }
     }
 
+    /// Takes the newest free region of a kind.
+    #[inline(always)]
+    pub(crate) fn pop(&mut self, kind: Kind) -> Option<Piece> {
+        let class = &mut self.classes[kind.class as usize];
+        let slot = class.stocks.get_mut(kind.lane as usize)?.free.pop_back()?;
+        class.reused = true;
+        self.recency.remove(slot);
+        self.idle -= class.key.0;
+        Some(Piece { slot, region: slot, offset: 0, size: class.key.0 })
+    }
+
     /// Takes the oldest free region of a class and lane.
     fn take_oldest(&mut self, class: u32, lane: Lane) -> Option<(Piece, Lane)> {
-        let slot = self.classes[class as usize].free.get_mut(lane as usize)?.pop_front()?;
+        let slot = self.classes[class as usize].stocks.get_mut(lane as usize)?.free.pop_front()?;
         let piece = self.piece(slot);
         self.recency.remove(slot);
         self.idle -= piece.size;
@@ -81,7 +116,7 @@ impl SizeClasses {
 
     fn drop_if_unused(&mut self, index: u32) {
         let class = &mut self.classes[index as usize];
-        if class.regions == 0 && class.lent == 0 {
+        if class.regions == 0 && class.lent() == 0 {
             self.by_key.remove(&std::mem::take(class).key);
             self.unused_classes.push(index);
         }
@@ -89,7 +124,7 @@ impl SizeClasses {
 
     fn free_in(&self, lane: Lane) -> impl Iterator<Item = (u64, u64)> {
         let stocked =
-            self.classes.iter().filter_map(move |c| Some((c, c.free.get(lane as usize)?)));
+            self.classes.iter().filter_map(move |c| Some((c, &c.stocks.get(lane as usize)?.free)));
         stocked.filter(|(_, free)| !free.is_empty()).map(|(c, free)| (c.key.0, free.len() as u64))
     }
 }
@@ -109,12 +144,8 @@ impl Placement for SizeClasses {
 
     #[inline(always)]
     fn hit(&mut self, want: Want) -> Option<Piece> {
-        let class = &mut self.classes[*self.by_key.get(&(want.size, want.align))? as usize];
-        let slot = class.free.get_mut(want.lane as usize)?.pop_back()?;
-        class.reused = true;
-        self.recency.remove(slot);
-        self.idle -= want.size;
-        Some(Piece { slot, region: slot, offset: 0, size: want.size })
+        let class = *self.by_key.get(&(want.size, want.align))?;
+        self.pop(Kind { class, lane: want.lane })
     }
 
     #[inline(always)]
@@ -122,12 +153,9 @@ impl Placement for SizeClasses {
         let entry = &mut self.entries[slot as usize];
         entry.lane = lane;
         let class = &mut self.classes[entry.class as usize];
-        if class.free.len() <= lane as usize {
-            class.free.resize_with(lane as usize + 1, VecDeque::new);
-        }
-        let free = &mut class.free[lane as usize];
-        free.push_back(slot);
-        if free.len() - 1 + if lane == 0 { class.lent } else { 0 } == self.max_blocks {
+        let stock = class.stock(lane);
+        stock.free.push_back(slot);
+        if stock.free.len() - 1 + stock.lent == self.max_blocks {
             self.crowded.push((entry.class, lane));
         }
         self.recency.push(slot);
@@ -135,6 +163,7 @@ impl Placement for SizeClasses {
         class.key.0
     }
 
+    #[inline]
     fn piece(&self, slot: Slot) -> Piece {
         let size = self.classes[self.entries[slot as usize].class as usize].key.0;
         Piece { slot, region: slot, offset: 0, size }
@@ -186,8 +215,9 @@ impl Placement for SizeClasses {
     fn withdraw_surplus(&mut self, from: &dyn Fn(Lane) -> bool) -> Vec<(Piece, Lane)> {
         let mut surplus = Vec::new();
         for (class, lane) in std::mem::take(&mut self.crowded) {
-            let free = self.classes[class as usize].free.get(lane as usize).filter(|_| from(lane));
-            for _ in self.max_blocks..free.map_or(0, VecDeque::len) {
+            let stock =
+                self.classes[class as usize].stocks.get(lane as usize).filter(|_| from(lane));
+            for _ in self.max_blocks..stock.map_or(0, |stock| stock.free.len()) {
                 surplus.extend(self.take_oldest(class, lane));
             }
         }
@@ -202,29 +232,9 @@ impl Placement for SizeClasses {
         Some(slot)
     }
 
-    fn classifier(&self) -> Classifier {
-        self.classifier
-    }
-
-    fn may_lend(&self, slot: Slot) -> bool {
-        let class = &self.classes[self.entries[slot as usize].class as usize];
-        let cached = class.lent + class.free.first().map_or(0, VecDeque::len);
-        class.reused && class.key.1 == self.classifier.alignment && cached < self.max_blocks
-    }
-
-    fn lend(&mut self, class: u64) {
-        if let Some(&index) = self.by_key.get(&(class, self.classifier.alignment)) {
-            self.classes[index as usize].lent += 1;
-            self.idle += class;
-        }
-    }
-
-    fn end_loan(&mut self, class: u64, count: usize) {
-        if let Some(&index) = self.by_key.get(&(class, self.classifier.alignment)) {
-            self.classes[index as usize].lent -= count;
-            self.idle -= class * count as u64;
-            self.drop_if_unused(index);
-        }
+    #[inline(always)]
+    fn size_classes(&mut self) -> Option<&mut SizeClasses> {
+        Some(self)
     }
 
     #[inline]
@@ -258,13 +268,13 @@ impl Placement for SizeClasses {
         }
         let mut idle = 0;
         for (index, class) in (0..).zip(&self.classes) {
-            idle += class.key.0 * class.lent as u64;
-            if (class.regions > 0 || class.lent > 0)
+            idle += class.key.0 * class.lent();
+            if (class.regions > 0 || class.lent() > 0)
                 != (self.by_key.get(&class.key) == Some(&index))
             {
                 return Err(format!("the class {:?} is misfiled", class.key));
             }
-            for (lane, free) in (0..).zip(&class.free) {
+            for (lane, Stock { free, .. }) in (0..).zip(&class.stocks) {
                 if *free != by_age.remove(&(index, lane)).unwrap_or_default() {
                     return Err(format!("the class {:?} disagrees with the ages", class.key));
                 }
