@@ -1,6 +1,7 @@
 //! The proof that its holder owns some bytes.
 
 use std::fmt;
+use std::num::NonZeroU64;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard};
@@ -12,13 +13,13 @@ use crate::{CaptureId, Location, Region, Stream, lock};
 
 /// Names one allocator, so that it can tell its own blocks from any other's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Owner(u64);
+pub struct Owner(NonZeroU64);
 
 impl Owner {
     /// A name that nothing else in this process has.
     pub fn unique() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(1);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NonZeroU64::MIN.saturating_add(NEXT.fetch_add(1, Ordering::Relaxed)))
     }
 }
 
@@ -44,7 +45,7 @@ struct Header {
     offset: u64,
     size: u64,
     stream: Stream,
-    owner: Owner,
+    owner: Option<Owner>,
     token: u64,
     /// Kept here rather than in the allocator, so that marking a block takes no shared lock, and
     /// freeing an unmarked one tests a single pointer.
@@ -77,7 +78,7 @@ impl Block {
             offset: at.offset,
             size,
             stream,
-            owner,
+            owner: Some(owner),
             token,
             uses: OnceBox::new(),
         }))
@@ -93,7 +94,7 @@ impl Block {
             offset,
             size: 0,
             stream,
-            owner: Owner(0),
+            owner: None,
             token: 0,
             uses,
         }))
@@ -139,7 +140,7 @@ impl Block {
     /// The token given to [`Block::new`], if `owner` made this block.
     #[inline]
     pub fn token(&self, owner: Owner) -> Option<u64> {
-        (self.0.owner == owner).then_some(self.0.token)
+        (self.0.owner == Some(owner)).then_some(self.0.token)
     }
 
     /// Turns a freed block into a new one, as [`Block::new`] would make it, with no heap allocation.

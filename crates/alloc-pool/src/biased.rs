@@ -5,21 +5,25 @@
 //! (`membarrier`), so there the owner's side is two plain stores and a load.
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 #[cfg(not(loom))]
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::{AtomicBool, AtomicU8, fence};
 
 #[cfg(loom)]
-use loom::sync::atomic::{AtomicBool, fence};
+use loom::sync::atomic::{AtomicBool, AtomicU8, fence};
 
 use crate::lock::pause;
+
+const VISITED: u8 = 1;
+/// The system cannot run the owner's fence for it. This never changes.
+const MUST_FENCE: u8 = 2;
 
 /// Aligned so that no two threads' values share a cache line.
 #[repr(C, align(128))]
 pub(crate) struct Biased<T> {
     owner_inside: AtomicBool,
-    visited: AtomicBool,
-    owner_fences: bool,
+    /// `VISITED` and `MUST_FENCE`, in one byte so that the owner tests both at once.
+    flags: AtomicU8,
     value: UnsafeCell<T>,
 }
 
@@ -28,8 +32,8 @@ unsafe impl<T: Send> Sync for Biased<T> {}
 
 impl<T> Biased<T> {
     pub(crate) fn new(value: T) -> Self {
-        let (owner_inside, visited) = (AtomicBool::new(false), AtomicBool::new(false));
-        Self { owner_inside, visited, owner_fences: !prepare(), value: value.into() }
+        let flags = AtomicU8::new(if prepare() { 0 } else { MUST_FENCE });
+        Self { owner_inside: AtomicBool::new(false), flags, value: value.into() }
     }
 
     /// Runs `work`, unless a visit is on.
@@ -40,16 +44,19 @@ impl<T> Biased<T> {
     pub(crate) unsafe fn as_owner<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         self.owner_inside.store(true, Relaxed);
         std::sync::atomic::compiler_fence(SeqCst);
-        if self.owner_fences {
+        let admitted = self.flags.load(Acquire) == 0 || {
+            std::hint::cold_path();
             fence(SeqCst);
-        }
-        let result = match self.visited.load(Acquire) {
-            true => None,
-            // SAFETY: a visitor that we do not see will see our flag, and wait.
-            false => Some(work(unsafe { &mut *self.value.get() })),
+            self.flags.load(Acquire) & VISITED == 0
         };
+        // SAFETY: a visitor that we do not see will see our flag, and wait.
+        let result = if admitted { Some(work(unsafe { &mut *self.value.get() })) } else { None };
         self.owner_inside.store(false, Release);
         result
+    }
+
+    fn set_visited(&self, visited: u8, order: Ordering) {
+        self.flags.store(self.flags.load(Relaxed) & MUST_FENCE | visited, order);
     }
 
     /// Runs `work` on all the values at once, with their owners kept out.
@@ -62,9 +69,9 @@ impl<T> Biased<T> {
         only_ours: bool,
         work: impl FnOnce(Vec<&mut T>) -> R,
     ) -> R {
-        all.iter().for_each(|each| each.visited.store(true, Relaxed));
+        all.iter().for_each(|each| each.set_visited(VISITED, Relaxed));
         fence(SeqCst);
-        if !only_ours && all.iter().any(|each| !each.owner_fences) {
+        if !only_ours && prepare() {
             fence_all_threads();
         }
         for each in all {
@@ -72,7 +79,7 @@ impl<T> Biased<T> {
         }
         // SAFETY: every owner is outside, and now sees our flag.
         let result = work(all.iter().map(|each| unsafe { &mut *each.value.get() }).collect());
-        all.iter().for_each(|each| each.visited.store(false, Release));
+        all.iter().for_each(|each| each.set_visited(0, Release));
         result
     }
 }

@@ -22,6 +22,8 @@ pub(super) struct Bins {
     words: [u64; 64],
     roots: [Slot; BINS],
     len: u64,
+    /// The node that was filed last, which is in no bin yet. Most often it is the next to go.
+    loose: Slot,
 }
 
 /// The bits of a size as a float: its power of two, then the bits below its top one. They sort as
@@ -46,7 +48,7 @@ fn path_of(size: u64) -> u64 {
 
 impl Bins {
     pub(super) fn new() -> Self {
-        Self { summary: 0, words: [0; 64], roots: [NIL; BINS], len: 0 }
+        Self { summary: 0, words: [0; 64], roots: [NIL; BINS], len: 0, loose: NIL }
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -55,11 +57,20 @@ impl Bins {
 
     #[inline(always)]
     pub(super) fn insert(&mut self, nodes: &mut View<'_>, slot: Slot) {
+        nodes[slot].bin = 0;
+        self.len += 1;
+        let former = std::mem::replace(&mut self.loose, slot);
+        if former != NIL {
+            self.index(nodes, former);
+        }
+    }
+
+    #[inline(always)]
+    fn index(&mut self, nodes: &mut View<'_>, slot: Slot) {
         let node = &mut nodes[slot];
         let bin = bin_of(node.size);
         (node.bin, node.parent, node.children) = (bin as u32, NIL, [NIL; 2]);
         (node.newer, node.older) = (slot, slot);
-        self.len += 1;
         let root = self.roots[bin];
         if root == NIL {
             self.roots[bin] = slot;
@@ -74,18 +85,24 @@ impl Bins {
     pub(super) fn remove(&mut self, nodes: &mut View<'_>, slot: Slot) {
         let node = &nodes[slot];
         self.len -= 1;
-        if node.older == slot && node.parent | node.children[0] | node.children[1] == NIL {
-            let bin = node.bin as usize % BINS;
-            self.roots[bin] = NIL;
-            let word = &mut self.words[bin / 64];
-            *word &= !(1 << (bin % 64));
-            self.summary &= !(u64::from(*word == 0) << (bin / 64));
+        if slot == self.loose {
+            self.loose = NIL;
+        } else if node.older == slot && node.parent | node.children[0] | node.children[1] == NIL {
+            self.clear(node.bin as usize % BINS);
         } else if node.parent == IN_RING {
             leave_ring(nodes, slot);
         } else {
             cold_path();
             self.remove_from_trie(nodes.view(), slot);
         }
+    }
+
+    #[inline(always)]
+    fn clear(&mut self, bin: usize) {
+        self.roots[bin] = NIL;
+        let word = &mut self.words[bin / 64];
+        *word &= !(1 << (bin % 64));
+        self.summary &= !(u64::from(*word == 0) << (bin / 64));
     }
 
     #[inline(never)]
@@ -113,24 +130,60 @@ impl Bins {
         }
     }
 
-    /// The smallest node of at least `size` bytes, or `NIL`. Among equals it is the newest.
+    /// Removes what [`find`](Self::find) finds, with short cuts for the common cases.
     #[inline(always)]
-    pub(super) fn find(&self, nodes: &mut View<'_>, size: u64) -> Slot {
-        let bin = bin_of(size);
-        let root = self.roots[bin];
-        if root != NIL {
-            if nodes[root].size == size {
-                return nodes[root].older;
-            }
-            cold_path();
-            let best = least_fitting(nodes.view(), root, size);
-            if best != NIL {
-                return nodes[best].older;
+    pub(super) fn take(&mut self, nodes: &mut View<'_>, size: u64) -> Option<Slot> {
+        let loose = nodes[self.loose].size;
+        if loose != size {
+            let own = bin_of(size);
+            let bin = if self.roots[own] == NIL { self.next_bin(own) } else { Some(own) };
+            if let Some(bin) = bin.map(|bin| bin % BINS) {
+                let root = self.roots[bin];
+                let node = &nodes[root];
+                if node.children != [NIL; 2] || node.size < size {
+                    cold_path();
+                    return self.take_from_trie(nodes.view(), size);
+                }
+                if !(size..=node.size).contains(&loose) {
+                    let newest = node.older;
+                    self.len -= 1;
+                    if newest == root {
+                        self.clear(bin);
+                    } else {
+                        leave_ring(nodes, newest);
+                    }
+                    return Some(newest);
+                }
+            } else if loose < size {
+                return None;
             }
         }
-        let Some(above) = self.next_bin(bin) else { return NIL };
-        let best = least(nodes, self.roots[above % BINS]);
-        nodes[best].older
+        self.len -= 1;
+        Some(std::mem::replace(&mut self.loose, NIL))
+    }
+
+    #[inline(never)]
+    fn take_from_trie(&mut self, mut nodes: View<'_>, size: u64) -> Option<Slot> {
+        self.find(&nodes, size).inspect(|&slot| self.remove(&mut nodes, slot))
+    }
+
+    /// The smallest node of at least `size` bytes. Among equals it is the newest.
+    #[inline]
+    pub(super) fn find(&self, nodes: &View<'_>, size: u64) -> Option<Slot> {
+        let indexed = self.find_indexed(nodes, size);
+        let newest = nodes[self.loose].size;
+        let fits_best = newest >= size && indexed.is_none_or(|slot| newest <= nodes[slot].size);
+        if fits_best { Some(self.loose) } else { indexed }
+    }
+
+    #[inline]
+    fn find_indexed(&self, nodes: &View<'_>, size: u64) -> Option<Slot> {
+        let bin = bin_of(size);
+        let mut best = least_fitting(nodes, self.roots[bin], size);
+        if best == NIL {
+            best = least(nodes, self.roots[self.next_bin(bin)? % BINS]);
+        }
+        Some(nodes[best].older)
     }
 
     #[inline(always)]
@@ -148,7 +201,7 @@ impl Bins {
     pub(super) fn at_least(&self, nodes: &Nodes, size: u64) -> Vec<Slot> {
         let bins = std::iter::successors(Some(bin_of(size.max(1))), |&bin| self.next_bin(bin));
         let mut unvisited: Vec<Slot> = bins.map(|bin| self.roots[bin]).collect();
-        let mut found = Vec::new();
+        let mut found = Vec::from_iter(Some(self.loose).filter(|&slot| slot != NIL));
         while let Some(head) = unvisited.pop() {
             if head != NIL {
                 unvisited.extend(nodes[head].children);
@@ -220,8 +273,8 @@ fn least(nodes: &View<'_>, top: Slot) -> Slot {
 }
 
 /// The smallest node of at least `size` bytes in the bin of `size`, or `NIL`.
-#[inline(never)]
-fn least_fitting(nodes: View<'_>, mut at: Slot, size: u64) -> Slot {
+#[inline]
+fn least_fitting(nodes: &View<'_>, mut at: Slot, size: u64) -> Slot {
     let (mut best, mut best_size, mut path) = (NIL, u64::MAX, path_of(size));
     // The last branch that we passed on its low side: all of it is larger than `size`.
     let mut larger = NIL;
@@ -240,7 +293,7 @@ fn least_fitting(nodes: View<'_>, mut at: Slot, size: u64) -> Slot {
         path <<= 1;
     }
     if larger != NIL {
-        let other = least(&nodes, larger);
+        let other = least(nodes, larger);
         if nodes[other].size < best_size {
             return other;
         }
@@ -271,11 +324,15 @@ mod tests {
                     bins.remove(&mut nodes.view(), filed.swap_remove(rng.usize(..filed.len())));
                 }
                 let wanted = base + rng.u64(..spread);
-                let found = bins.find(&mut nodes.view(), wanted);
+                let found = bins.find(&nodes.view(), wanted);
                 let sizes = filed.iter().map(|&slot| nodes[slot].size);
                 let expected = sizes.filter(|&size| size >= wanted).min();
-                assert_eq!((found != NIL).then(|| nodes[found].size), expected);
-                assert!(found == NIL || filed.contains(&found));
+                assert_eq!(found.map(|slot| nodes[slot].size), expected);
+                assert!(found.is_none_or(|slot| filed.contains(&slot)));
+                if rng.u8(..4) == 0 {
+                    assert_eq!(bins.take(&mut nodes.view(), wanted), found);
+                    filed.retain(|&slot| Some(slot) != found);
+                }
             }
             assert_eq!(bins.at_least(&nodes, 0).len(), filed.len());
         }

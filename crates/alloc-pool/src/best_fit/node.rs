@@ -72,9 +72,13 @@ impl<Records: DerefMut<Target = [Node]>> Nodes<Records> {
     }
 
     /// Makes `slot` swallow the node after it, which must be filed nowhere.
-    #[inline(always)]
     pub(super) fn absorb_next(&mut self, slot: Slot) {
-        let eaten = self[slot].next;
+        self.absorb(slot, self[slot].next);
+    }
+
+    /// Likewise, for a caller who knows that node already.
+    #[inline(always)]
+    pub(super) fn absorb(&mut self, slot: Slot, eaten: Slot) {
         let Node { size, next, .. } = self[eaten];
         let node = &mut self[slot];
         node.size += size;

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::hint::cold_path;
-use std::ops::Index;
 
 use super::bins::Bins;
 use super::node::{END, NIL, Node, Nodes, TAKEN};
@@ -74,23 +73,27 @@ impl Ranges {
     pub(super) fn cut(&mut self, size: u64, lane: Lane) -> Option<Piece> {
         let nodes = &mut self.nodes.with_spare();
         let bins = self.bins.get_mut(lane as usize)?;
-        let mut hole = bins.find(nodes, size);
-        if hole == NIL {
-            hole = tails(&self.ends, nodes, lane).find(|&tail| nodes[tail].size >= size)?;
-        } else {
-            bins.remove(nodes, hole);
-        }
-        let slot = if nodes[hole].size == size {
+        let hole = match bins.take(nodes, size) {
+            Some(hole) => hole,
+            None => {
+                let (mut ends, mut tail) = (self.ends.iter(), NIL);
+                while nodes[tail].state != lane || nodes[tail].size < size {
+                    tail = nodes[*ends.next()?].prev;
+                }
+                tail
+            }
+        };
+        let Node { region, offset, size: whole, bin, .. } = nodes[hole];
+        let slot = if whole == size {
             nodes[hole].state = TAKEN;
             hole
         } else {
             let front = nodes.split_off_front(hole, size);
-            if nodes[hole].bin != TAIL {
+            if bin != TAIL {
                 bins.insert(nodes, hole);
             }
             front
         };
-        let Node { region, offset, .. } = nodes[slot];
         if self.counts_idle {
             cold_path();
             self.idle -= self.idle_from(slot, lane);
@@ -102,12 +105,13 @@ impl Ranges {
         let bins = self.bins.get(want.lane as usize)?;
         // The best fit may happen to be aligned; one with room for any padding is sure to be.
         let sizes = [want.size, want.size + want.align - self.quantum];
-        let holes = sizes.map(|size| bins.find(&mut self.nodes.view(), size));
+        let holes = sizes.map(|size| bins.find(&self.nodes.view(), size));
         let (slot, start) = holes
             .into_iter()
+            .flatten()
             .chain(self.tails(want.lane))
             .map(|slot| (slot, self.aligned_start(slot, want.align)))
-            .find(|&(slot, start)| slot != NIL && start + want.size <= self.nodes[slot].end())?;
+            .find(|&(slot, start)| start + want.size <= self.nodes[slot].end())?;
         let slot = self.isolate(slot, start, start + want.size);
         Some(self.piece(slot))
     }
@@ -124,19 +128,21 @@ impl Ranges {
         };
         let nodes = &mut self.nodes.view();
         let Node { size, prev, next, .. } = nodes[slot];
-        let mut is_tail = nodes[next].state == END;
-        if nodes[next].state == lane {
-            is_tail = nodes[next].bin == TAIL;
+        if nodes[prev].state == lane {
+            bins.remove(nodes, prev);
+            nodes.absorb(prev, slot);
+            slot = prev;
+        }
+        let is_tail = if nodes[next].state == lane {
+            let is_tail = nodes[next].bin == TAIL;
             if !is_tail {
                 bins.remove(nodes, next);
             }
-            nodes.absorb_next(slot);
-        }
-        if nodes[prev].state == lane {
-            bins.remove(nodes, prev);
-            nodes.absorb_next(prev);
-            slot = prev;
-        }
+            nodes.absorb(slot, next);
+            is_tail
+        } else {
+            nodes[next].state == END
+        };
         self.clock += 1;
         (nodes[slot].state, nodes[slot].freed_at) = (lane, self.clock);
         if is_tail {
@@ -228,7 +234,8 @@ impl Ranges {
     }
 
     fn tails(&self, lane: Lane) -> impl Iterator<Item = Slot> {
-        tails(&self.ends, &self.nodes, lane)
+        let before_ends = self.ends.iter().map(|&end| self.nodes[end].prev);
+        before_ends.filter(move |&slot| self.nodes[slot].state == lane)
     }
 
     /// The free nodes of `lane`, leaving out most that are smaller than `size`.
@@ -249,15 +256,6 @@ impl Ranges {
             largest: sum.largest.max(self.nodes[slot].size),
         })
     }
-}
-
-#[inline(always)]
-fn tails(
-    ends: &[Slot],
-    nodes: &impl Index<Slot, Output = Node>,
-    lane: Lane,
-) -> impl Iterator<Item = Slot> {
-    ends.iter().map(|&end| nodes[end].prev).filter(move |&slot| nodes[slot].state == lane)
 }
 
 #[cold]

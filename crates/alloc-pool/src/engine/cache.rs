@@ -17,8 +17,11 @@ const MAX_BLOCKS_PER_SHELF: usize = 64;
 const SHELVES: usize = 128;
 const SHELF_SHIFT: u32 = 64 - SHELVES.ilog2();
 
-/// After turning this many blocks away for lack of room, a cache starts afresh, since the sizes
-/// that it has room for may no longer be in use.
+/// Fewer blocks than this are not worth moving together.
+pub(super) const LEAST_BATCH: usize = 4;
+
+/// After lacking room this often, a cache starts afresh, since the sizes that it has room for may
+/// no longer be in use.
 const PATIENCE: u32 = 4096;
 
 #[repr(C)]
@@ -27,7 +30,7 @@ pub(super) struct Cache {
     pub(super) books: Books,
     owner: Owner,
     permitted_bytes: u64,
-    turned_away: u32,
+    refusals: u32,
     shelves: [Shelf; SHELVES],
 }
 
@@ -70,7 +73,7 @@ fn shelf_of(class: u64, stream: Stream) -> usize {
 impl Cache {
     pub(super) fn new(owner: Owner) -> Self {
         let shelves = std::array::from_fn(|_| Shelf::default());
-        Self { books: Books::default(), owner, permitted_bytes: 0, turned_away: 0, shelves }
+        Self { books: Books::default(), owner, permitted_bytes: 0, refusals: 0, shelves }
     }
 
     /// Takes a block, and enters it in the books with `size` bytes.
@@ -105,33 +108,33 @@ impl Cache {
         self.shelves.iter().map(|shelf| (shelf.len() as u64, shelf.class))
     }
 
+    /// The permits that it has for such blocks.
+    fn held(&self, wish: Wish) -> usize {
+        let shelf = &self.shelves[wish.shelf()];
+        if shelf.is_for(wish.class, wish.stream) { shelf.permits } else { 0 }
+    }
+
     /// Makes room on a full shelf if it can: by more permits, or else by giving up its older half.
     #[inline]
     pub(super) fn make_room<P: Placement>(&mut self, state: &mut State<P>, wish: Wish) {
-        let index = shelf_of(wish.class, wish.stream);
-        let shelf = &self.shelves[index];
-        let held = if shelf.is_for(wish.class, wish.stream) { shelf.permits } else { 0 };
-        if self.ask(state, wish, held.max(1)) {
-            return;
-        }
-        if held > 1 {
-            self.give_up(state, index, held / 2);
-            self.ask(state, wish, held / 2);
-        } else if self.turned_away >= PATIENCE {
+        if self.refusals >= PATIENCE {
             self.empty(state);
+        }
+        let held = self.held(wish);
+        if !self.ask(state, wish, held.max(1)) && held / 2 >= LEAST_BATCH {
+            self.give_up(state, wish.shelf(), held / 2);
+            self.ask(state, wish, held / 2);
         }
     }
 
     /// Moves up to `count` of the pool's free blocks to an empty shelf.
     pub(super) fn refill<P: Placement>(&mut self, state: &mut State<P>, wish: Wish, count: usize) {
-        let index = shelf_of(wish.class, wish.stream);
-        let shelf = &self.shelves[index];
-        let held = if shelf.is_for(wish.class, wish.stream) { shelf.permits } else { 0 };
-        if held < count && !self.ask(state, wish, count - held) && held == 0 {
-            return;
+        if let lacking @ 1.. = count.saturating_sub(self.held(wish)) {
+            self.ask(state, wish, lacking);
         }
-        let shelf = &mut self.shelves[index];
-        for _ in shelf.len()..shelf.permits.min(count) {
+        let count = count.min(self.held(wish));
+        let shelf = &mut self.shelves[wish.shelf()];
+        for _ in shelf.len()..count {
             let Some(piece) = state.placement.size_classes().and_then(|all| all.pop(wish.kind))
             else {
                 break;
@@ -141,22 +144,26 @@ impl Cache {
         }
     }
 
-    /// Asks for `count` more permits, and returns whether any were granted.
+    /// Asks for up to `count` more permits, and returns whether any were granted.
     #[inline]
     fn ask<P: Placement>(&mut self, state: &mut State<P>, wish: Wish, count: usize) -> bool {
         let Wish { class, stream, kind } = wish;
-        let shelf = &mut self.shelves[shelf_of(class, stream)];
-        let unused = MAX_BYTES - self.permitted_bytes;
-        if class > unused || shelf.permits > 0 && !shelf.is_for(class, stream) {
-            self.turned_away = self.turned_away.saturating_add(u32::from(class <= MAX_BYTES));
+        let (held, unused) = (self.held(wish), MAX_BYTES - self.permitted_bytes);
+        // Beyond one block, a shelf leaves as much unused as it has, so large classes cannot
+        // crowd out small ones.
+        let share = unused.saturating_sub(class * held as u64) / 2;
+        let share = if held == 0 { share.max(class).min(unused) } else { share };
+        let shelf = &mut self.shelves[wish.shelf()];
+        if share < class || shelf.permits != held {
+            self.refusals = self.refusals.saturating_add(u32::from(class <= MAX_BYTES));
             return false;
         }
-        let bytes = unused.min(state.idle_allowed.saturating_sub(state.placement.idle()));
-        let count = count.min(MAX_BLOCKS_PER_SHELF - shelf.permits).min((bytes / class) as usize);
-        let lend = state.placement.size_classes().map(|all| all.lend(kind, shelf.permits, count));
+        let bytes = share.min(state.idle_allowed.saturating_sub(state.placement.idle()));
+        let count = count.min(MAX_BLOCKS_PER_SHELF - held).min((bytes / class) as usize);
+        let lend = state.placement.size_classes().map(|all| all.lend(kind, held, count));
         let Some(granted @ 1..) = lend else { return false };
-        (shelf.class, shelf.stream, shelf.kind) = (class, stream, kind);
-        shelf.permits += granted;
+        (shelf.class, shelf.stream, shelf.kind, shelf.permits) =
+            (class, stream, kind, held + granted);
         shelf.rest.reserve(shelf.permits - shelf.rest.len());
         self.permitted_bytes += class * granted as u64;
         true
@@ -181,7 +188,7 @@ impl Cache {
     /// Gives the pool all blocks and permits, and brings its books up to date.
     pub(super) fn empty<P: Placement>(&mut self, state: &mut State<P>) {
         state.books.absorb(&mut self.books);
-        self.turned_away = 0;
+        self.refusals = 0;
         for index in 0..SHELVES {
             if self.permitted_bytes == 0 {
                 break;
@@ -199,4 +206,10 @@ pub(super) struct Wish {
     pub(super) class: u64,
     pub(super) stream: Stream,
     pub(super) kind: Kind,
+}
+
+impl Wish {
+    fn shelf(self) -> usize {
+        shelf_of(self.class, self.stream)
+    }
 }

@@ -104,7 +104,8 @@ impl<P: Placement> Engine<P> {
         if P::THREAD_CACHES {
             crate::biased::prepare();
         }
-        let classifier = placement.size_classes().map(|all| all.classifier).unwrap_or_default();
+        let classifier =
+            placement.size_classes().map(|all| all.classifier.clone()).unwrap_or_default();
         let state = Arc::new(CachePadded::new(Lock::new(State::new(placement, facts.reuse))));
         let (owner, recording) = (Owner::unique(), AtomicBool::new(false));
         Arc::new(Self {

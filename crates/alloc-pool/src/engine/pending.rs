@@ -209,8 +209,8 @@ impl<P: Placement> Engine<P> {
         }
         for (lane, stream) in lanes {
             if self.backend.is_finished(stream) {
-// A thread's cache must not come back to a lane that has another use by then.
-let _recall = self.recall();
+                // A thread's cache must not come back to a lane that has another use by then.
+                let _recall = self.recall();
                 let mut state = self.state();
                 state.move_lane(lane, SPARE);
                 state.lanes.close(lane);

@@ -4,18 +4,15 @@ use std::ops::Range;
 
 use millpond_alloc_core::{Allocator, Block, Error, Owner, Request, Result, Stream};
 
-use super::cache::{Wish, shelf_bits};
+use super::cache::{LEAST_BATCH, Wish, shelf_bits};
 use super::ladder::Attempt;
-use super::lanes::{MAIN, SPARE};
+use super::lanes::SPARE;
 use super::state::State;
 use super::{Engine, Turn, flag};
-use crate::placement::{Lane, Piece, Placement, Slot, Want};
+use crate::placement::{Piece, Placement, Slot, Want};
 
 /// Offsets of a region whose memory came from the device in this very call.
 pub(super) type Fresh = Vec<Range<u64>>;
-
-/// Fewer free blocks of a class than this are not worth moving to a thread's cache in a batch.
-const LEAST_BATCH: usize = 4;
 
 #[inline]
 pub(super) fn token<P: Placement>(piece: Piece, stream: Stream, flags: u64) -> u64 {
@@ -77,40 +74,22 @@ impl<P: Placement> Engine<P> {
     /// Serves a request that [is plain](Self::is_plain).
     #[inline(always)]
     pub(super) fn allocate_plainly(&self, request: &Request) -> Result<Block> {
-        if request.stream == Stream::DEFAULT {
-            self.allocate_in(request, |_| MAIN)
-        } else {
-            self.allocate_on_stream(request)
-        }
-    }
-
-    /// A copy of its own, so that the lane is a constant in the default stream's.
-    #[inline(never)]
-    fn allocate_on_stream(&self, request: &Request) -> Result<Block> {
-        self.allocate_in(request, |state| state.lanes.of(request.stream, false))
-    }
-
-    #[inline(always)]
-    fn allocate_in(
-        &self,
-        request: &Request,
-        lane: impl FnOnce(&mut State<P>) -> Lane,
-    ) -> Result<Block> {
         let mut guard = self.state();
         let state = &mut *guard;
         if state.is_calm() {
             let size = state.placement.round(request.size);
-            let want = Want { size, align: self.facts.alignment, lane: lane(state) };
+            let lane = state.lanes.of(request.stream, false);
+            let want = Want { size, align: self.facts.alignment, lane };
             if let Some(piece) = state.placement.hit(want) {
                 state.books.allocated(request.size, piece.size);
                 let block = self.block(state, piece, request, 0);
                 // Half, so that other threads still find some.
                 if let Some(classes) = state.placement.size_classes()
                     && let Some(kind) = classes.kind_to_lend(piece.slot, want.lane)
-                    && let free @ LEAST_BATCH.. = classes.free_of(kind)
+                    && let half @ LEAST_BATCH.. = classes.free_of(kind) / 2
                 {
                     let wish = Wish { class: size, stream: request.stream, kind };
-                    self.stock_cache(state, |cache, state| cache.refill(state, wish, free / 2));
+                    self.stock_cache(state, |cache, state| cache.refill(state, wish, half));
                 }
                 drop(guard);
                 self.announce(request, true);

@@ -3,7 +3,7 @@
 //! *recalls* what the caches hold.
 
 use std::cell::{Cell, RefCell};
-use std::ptr::NonNull;
+use std::ptr;
 use std::sync::{Arc, Weak};
 
 use crossbeam_utils::CachePadded;
@@ -34,10 +34,10 @@ trait Host {
 thread_local! {
     static MEMBERSHIPS: RefCell<Vec<Membership>> = const { RefCell::new(Vec::new()) };
     /// The entry of `MEMBERSHIPS` that was used last. With no destructor, it is a bare load away.
-    static LAST: Cell<(Option<Owner>, NonNull<Biased<Cache>>)> = const { Cell::new(NONE) };
+    static LAST: Cell<(Option<Owner>, *const Biased<Cache>)> = const { Cell::new(NONE) };
 }
 
-const NONE: (Option<Owner>, NonNull<Biased<Cache>>) = (None, NonNull::dangling());
+const NONE: (Option<Owner>, *const Biased<Cache>) = (None, ptr::null());
 
 impl Drop for Membership {
     fn drop(&mut self) {
@@ -76,7 +76,7 @@ impl<P: Placement> Engine<P> {
         (owner == Some(self.owner)).then_some(())?;
         // SAFETY: `LAST` is cleared before its entry of `MEMBERSHIPS` goes. No other thread has
         // that entry, and `work` is a method of the cache, which knows no engine to come back to.
-        unsafe { cache.as_ref().as_owner(work) }?
+        unsafe { (*cache).as_owner(work) }?
     }
 
     /// Makes this the pool that the thread used last, if it has a cache here and is not ending.
@@ -90,7 +90,7 @@ impl<P: Placement> Engine<P> {
         let find = |all: &RefCell<Vec<Membership>>| {
             let all = all.try_borrow().ok()?;
             let ours = all.iter().find(|each| each.owner == self.owner)?;
-            LAST.set((Some(self.owner), NonNull::from(&*ours.cache)));
+            LAST.set((Some(self.owner), Arc::as_ptr(&ours.cache)));
             Some(())
         };
         LAST.get().0 != Some(self.owner) && matches!(MEMBERSHIPS.try_with(find), Ok(Some(())))

@@ -42,7 +42,7 @@ impl SizeClass {
     }
 
     fn by(rounding: Rounding, size: u64) -> Result<Self> {
-        rounding.round(size).map(Self).ok_or_else(|| {
+        size.checked_next_multiple_of(rounding.step(size)).map(Self).ok_or_else(|| {
             Error::Invalid(format!("the size class of {size} bytes does not fit in 64 bits"))
         })
     }
@@ -76,21 +76,20 @@ impl Rounding {
         }
     }
 
-    fn round(self, size: u64) -> Option<u64> {
-        size.checked_next_multiple_of(match self {
+    /// What `size` is rounded up to a multiple of.
+    fn step(self, size: u64) -> u64 {
+        match self {
             Self::Bucket { granularity } => granularity,
             Self::Pow2 { step_bits } => 1 << (size | 1).ilog2().saturating_sub(step_bits),
-        })
+        }
     }
 }
 
-/// A rounding, fitted to a device and flattened so that a hit takes no branch on its kind.
-#[derive(Clone, Copy, Debug, Default)]
+/// A rounding, fitted to a device and tabulated so that a hit takes no branch on its kind.
+#[derive(Clone, Debug)]
 pub(crate) struct Classifier {
-    /// The mask of a size's top bit and below is shifted right by this, to give its step.
-    shift: u32,
-    /// One less than the least step.
-    least_mask: u64,
+    /// One less than the step between classes, by the position of a size's top bit.
+    masks: [u64; 64],
     /// A granularity that is not a power of two, or 0.
     odd_granularity: u64,
     pub(super) alignment: u64,
@@ -99,16 +98,11 @@ pub(crate) struct Classifier {
 
 impl Classifier {
     pub(super) fn new(facts: &Facts, rounding: Rounding) -> Self {
-        let alignment = facts.alignment;
-        let largest = largest_piece(facts);
-        let (shift, least, odd_granularity) = match rounding {
-            Rounding::Pow2 { step_bits } => (step_bits + 1, alignment, 0),
-            Rounding::Bucket { granularity } if granularity.is_power_of_two() => {
-                (63, alignment.max(granularity), 0)
-            }
-            Rounding::Bucket { granularity } => (63, alignment, granularity.min(largest)),
-        };
-        Self { shift, least_mask: least - 1, odd_granularity, alignment, largest }
+        let (alignment, largest) = (facts.alignment, largest_piece(facts));
+        let step = |power: usize| Some(rounding.step(1 << power)).filter(|s| s.is_power_of_two());
+        let masks = std::array::from_fn(|power| step(power).unwrap_or(1).max(alignment) - 1);
+        let odd_granularity = if step(0).is_some() { 0 } else { rounding.step(1).min(largest) };
+        Self { masks, odd_granularity, alignment, largest }
     }
 
     /// `size` is from 1 to the largest region.
@@ -118,8 +112,15 @@ impl Classifier {
             std::hint::cold_path();
             size = size.next_multiple_of(self.odd_granularity);
         }
-        let mask = (u64::MAX >> (size | 1).leading_zeros() >> self.shift) | self.least_mask;
+        let mask = self.masks[(size | 1).ilog2() as usize];
         // A request that the device can hold must not fail because its class is too large.
         ((size + mask) & !mask).min(self.largest)
+    }
+}
+
+/// Rounds nothing; for placements that have no classes.
+impl Default for Classifier {
+    fn default() -> Self {
+        Self { masks: [0; 64], odd_granularity: 0, alignment: 1, largest: u64::MAX }
     }
 }
