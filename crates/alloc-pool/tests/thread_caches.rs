@@ -5,7 +5,7 @@ use std::sync::Barrier;
 use std::sync::mpsc::sync_channel;
 use std::thread;
 
-use millpond_alloc_core::{Error, NullDevice, Request};
+use millpond_alloc_core::{Error, NullDevice, Request, Stream};
 use millpond_alloc_pool::{Policy, Pool, PoolBuilder};
 
 const MIB: u64 = 1 << 20;
@@ -16,11 +16,19 @@ fn builder() -> PoolBuilder {
 
 /// Reuses `count` blocks often enough for this thread to keep them.
 fn warm(pool: &Pool, size: u64, count: usize) {
-    for _ in 0..3 {
-        let take = |_| pool.allocate(&Request::new(size)).unwrap();
-        let blocks: Vec<_> = (0..count).map(take).collect();
-        blocks.into_iter().for_each(|block| pool.deallocate(block).unwrap());
-    }
+    (0..3).for_each(|_| cycle(pool, &Request::new(size), count));
+}
+
+fn cycle(pool: &Pool, request: &Request, count: usize) {
+    let blocks: Vec<_> = (0..count).map(|_| pool.allocate(request).unwrap()).collect();
+    blocks.into_iter().for_each(|block| pool.deallocate(block).unwrap());
+}
+
+/// How many blocks like `request`, of the `count` that exist, the calling thread keeps from others.
+fn kept(pool: &Pool, request: &Request, count: usize) -> u64 {
+    let before = pool.stats().misses;
+    thread::scope(|scope| scope.spawn(|| cycle(pool, request, count)).join().unwrap());
+    pool.stats().misses - before
 }
 
 /// Runs `check` while another thread keeps four blocks of 1 MiB, and that thread's `after` next.
@@ -110,4 +118,74 @@ fn the_caps_hold_while_one_thread_frees_what_another_took() {
     assert_eq!((stats.live, stats.allocations, stats.frees), (0, 3000, 3000));
     assert!(stats.cached <= 8 * MIB && stats.cached_blocks <= 6, "{stats}");
     pool.verify().unwrap();
+}
+
+#[test]
+fn a_thread_keeps_a_bounded_share_of_what_it_frees() {
+    for (size, count, most) in [(256, 500, 64), (4 * MIB, 100, 16), (128 * MIB, 2, 0)] {
+        let pool = builder().build().unwrap();
+        warm(&pool, size, count);
+        let kept = kept(&pool, &Request::new(size), count);
+        assert!((most.min(1)..=most).contains(&kept), "{kept} blocks of {size} bytes");
+        pool.verify().unwrap();
+    }
+}
+
+#[test]
+fn a_thread_that_only_takes_fetches_a_batch() {
+    let pool = builder().build().unwrap();
+    let request = Request::new(4096);
+    thread::scope(|scope| scope.spawn(|| cycle(&pool, &request, 41)).join().unwrap());
+    let block = pool.allocate(&request).unwrap();
+    assert_eq!((pool.stats().cached_blocks, pool.stats().live), (40, 4096));
+    assert_eq!(kept(&pool, &request, 40), 20);
+    pool.deallocate(block).unwrap();
+    pool.verify().unwrap();
+}
+
+#[test]
+fn sizes_that_a_thread_no_longer_uses_make_way() {
+    let pool = builder().build().unwrap();
+    warm(&pool, 64 * MIB, 1);
+    (0..5000).for_each(|_| cycle(&pool, &Request::new(MIB), 1));
+    assert_eq!(kept(&pool, &Request::new(64 * MIB), 1), 0);
+    assert_eq!(kept(&pool, &Request::new(MIB), 1), 1);
+}
+
+#[test]
+fn a_kept_block_serves_only_its_own_stream() {
+    let device = NullDevice::builder().manual_fences().build().unwrap();
+    let pool = Pool::builder(device).policy(Policy::Pow2).build().unwrap();
+    let on = |stream| Request::new(MIB).stream(Stream::new(stream));
+    // More streams than shelves, so some share one.
+    for stream in 1..=200 {
+        (0..3).for_each(|_| cycle(&pool, &on(stream), 1));
+        assert_eq!(pool.stats().misses, stream);
+    }
+    assert_eq!(kept(&pool, &on(1), 1), 1);
+    pool.verify().unwrap();
+}
+
+#[test]
+fn a_closed_streams_blocks_leave_the_thread_that_kept_them() {
+    let pool = builder().build().unwrap();
+    let stream = pool.backend().create_stream().unwrap();
+    (0..3).for_each(|_| cycle(&pool, &Request::new(MIB).stream(stream), 1));
+    pool.backend().close_stream(stream);
+    cycle(&pool, &Request::new(MIB), 1);
+    assert_eq!(pool.stats().misses, 1);
+    pool.verify().unwrap();
+    assert_eq!(pool.trim().unwrap(), MIB);
+}
+
+#[test]
+fn a_thread_may_outlive_its_pool() {
+    let device = NullDevice::builder().build().unwrap();
+    let work = move || {
+        for _ in 0..3 {
+            warm(&Pool::builder(&device).policy(Policy::Bucket).build().unwrap(), MIB, 4);
+            assert_eq!(device.counts().reserved, 0);
+        }
+    };
+    thread::spawn(work).join().unwrap();
 }

@@ -22,7 +22,8 @@ pub(super) struct Bins {
     words: [u64; 64],
     roots: [Slot; BINS],
     len: u64,
-    /// The node that was filed last, which is in no bin yet. Most often it is the next to go.
+    /// The node that was filed last, which is in no bin yet, or `NIL`, which has no bytes. It is
+    /// most often the next to go, and then no event waits for bitmaps that the last one wrote.
     loose: Slot,
 }
 
@@ -57,6 +58,7 @@ impl Bins {
 
     #[inline(always)]
     pub(super) fn insert(&mut self, nodes: &mut View<'_>, slot: Slot) {
+        // Any bin will do to tell it from a tail.
         nodes[slot].bin = 0;
         self.len += 1;
         let former = std::mem::replace(&mut self.loose, slot);
@@ -171,8 +173,8 @@ impl Bins {
     #[inline]
     pub(super) fn find(&self, nodes: &View<'_>, size: u64) -> Option<Slot> {
         let indexed = self.find_indexed(nodes, size);
-        let newest = nodes[self.loose].size;
-        let fits_best = newest >= size && indexed.is_none_or(|slot| newest <= nodes[slot].size);
+        let loose = nodes[self.loose].size;
+        let fits_best = loose >= size && indexed.is_none_or(|slot| loose <= nodes[slot].size);
         if fits_best { Some(self.loose) } else { indexed }
     }
 

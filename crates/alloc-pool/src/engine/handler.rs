@@ -1,27 +1,38 @@
 //! The user's last word before a request fails.
 
-use std::cell::Cell;
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, PoisonError};
+use std::{fmt, ptr};
 
 use millpond_alloc_core::OutOfMemory;
 
-pub(crate) struct Handler(Box<dyn Fn(&OutOfMemory) -> bool + Send + Sync>);
+thread_local! {
+/// Its address names a thread, even one that is ending.
+static THREAD: u8 = const { 0 };
+}
+
+pub(crate) struct Handler {
+    handler: Box<dyn Fn(&OutOfMemory) -> bool + Send + Sync>,
+    /// The threads that are inside it.
+    running: Mutex<Vec<usize>>,
+}
 
 impl Handler {
     pub(crate) fn new(handler: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static) -> Self {
-        Self(Box::new(handler))
+        Self { handler: Box::new(handler), running: Mutex::default() }
     }
 
     /// Whether the handler asks for a retry.
     pub(super) fn call(&self, report: &OutOfMemory) -> bool {
-        thread_local!(static RUNNING: Cell<bool> = const { Cell::new(false) });
-        // A handler that allocates, and fails, must not be asked to help itself.
-        if RUNNING.replace(true) {
+        // A handler that allocates, and fails, must not be asked to help itself. Another pool's may.
+        let thread = THREAD.with(|place| ptr::from_ref(place).addr());
+        let running = || self.running.lock().unwrap_or_else(PoisonError::into_inner);
+        if running().contains(&thread) {
             return false;
         }
-        let retry = catch_unwind(AssertUnwindSafe(|| (self.0)(report)));
-        RUNNING.set(false);
+        running().push(thread);
+        let retry = catch_unwind(AssertUnwindSafe(|| (self.handler)(report)));
+        running().retain(|&other| other != thread);
         retry.unwrap_or(false)
     }
 }

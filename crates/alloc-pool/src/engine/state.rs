@@ -173,6 +173,10 @@ impl<P: Placement> State<P> {
         let mut stats = self.books.stats();
         stats.cached_blocks =
             shelved + self.lanes.cached().map(|l| self.placement.free_pieces(l)).sum::<u64>();
+        if self.frozen {
+            // None of it can be handed out or given back.
+            (stats.held, stats.cached, stats.cached_blocks) = (stats.held + stats.cached, 0, 0);
+        }
         (stats.limit, stats.max_cached) = (self.limit, self.max_cached);
         stats
     }

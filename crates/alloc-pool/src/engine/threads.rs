@@ -131,7 +131,10 @@ impl<P: Placement> Engine<P> {
         if !self.find_cache() {
             self.enrol(state);
         }
-        self.with_cache(|cache| Some(work(cache, state)));
+        self.with_cache(|cache| {
+            work(cache, state);
+            Some(())
+        });
     }
 
     #[cold]
@@ -154,7 +157,10 @@ impl<P: Placement> Engine<P> {
     #[inline]
     pub(super) fn report_in(&self, state: &mut State<P>) {
         if !state.threads.is_empty() && self.find_cache() {
-            self.with_cache(|cache| Some(state.books.absorb(&mut cache.books)));
+            self.with_cache(|cache| {
+                state.books.absorb(&mut cache.books);
+                Some(())
+            });
         }
     }
 

@@ -248,3 +248,21 @@ fn best_fit_takes_the_smallest_hole_that_fits() -> Result<()> {
     }
     free(&pool, live)
 }
+
+#[test]
+fn a_frozen_pool_books_its_cache_as_held() -> Result<()> {
+    each(
+        pools(),
+        |device| device,
+        |pool, device, _| {
+            let block = take(pool, 2 * MIB)?;
+            pool.freeze()?;
+            free(pool, [block])?;
+            assert_eq!((pool.stats().held, pool.stats().cached), (2 * MIB, 0));
+            balanced(pool, device)?;
+            pool.unfreeze();
+            assert_eq!((pool.stats().held, pool.stats().cached), (0, 2 * MIB));
+            Ok(())
+        },
+    )
+}

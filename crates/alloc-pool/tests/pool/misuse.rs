@@ -1,7 +1,7 @@
 //! Bad requests, awkward handlers and odd orders of dropping.
 
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use millpond_alloc_core::{
@@ -202,5 +202,18 @@ fn a_pool_dropped_under_a_live_block_leaks_its_region() -> Result<()> {
         let block = take(&Pool::builder(&device).policy(policy).build()?, MIB)?;
         assert!(Extent::of(&block).is_backed(&device));
     }
+    Ok(())
+}
+
+#[test]
+fn a_handler_can_spill_into_a_pool_that_needs_its_own_handler() -> Result<()> {
+    let asked = Arc::new(AtomicBool::new(false));
+    let note = asked.clone();
+    let last_resort = move |_: &_| note.swap(true, Relaxed);
+    let host = Pool::builder(null().build()?).limit(0).on_out_of_memory(last_resort).build()?;
+    let spill = move |_: &_| take(&host, MIB).is_ok();
+    let pool = Pool::builder(null().build()?).limit(0).on_out_of_memory(spill).build()?;
+    assert_out_of_memory(take(&pool, MIB));
+    assert!(asked.load(Relaxed));
     Ok(())
 }
