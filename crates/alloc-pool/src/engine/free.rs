@@ -6,6 +6,7 @@ use millpond_alloc_core::{Block, Error, Fence, Result, Reuse, Stream};
 
 use super::cache::Wish;
 
+use super::lanes::MAIN;
 use super::pending::{Parked, Then};
 use super::state::State;
 use super::{Engine, flag};
@@ -16,13 +17,23 @@ impl<P: Placement> Engine<P> {
     /// Frees a plain block that its own stream can reuse at once.
     #[inline(always)]
     pub(super) fn recycle(&self, block: Block, token: u64) {
-        if !P::THREAD_CACHES {
-            let mut state = self.state();
-            let lane = state.lanes.of(block.stream(), false);
-            self.recycle_in(state, block, token as Slot, lane);
-        } else if let Some(block) = self.give_to_thread(block, token) {
-            self.recycle_past_thread(block, token);
+        if P::THREAD_CACHES {
+            if let Some(block) = self.give_to_thread(block, token) {
+                self.recycle_past_thread(block, token);
+            }
+        } else if block.stream() == Stream::DEFAULT {
+            self.recycle_in(self.state(), block, token as Slot, MAIN);
+        } else {
+            self.recycle_on_other_stream(block, token as Slot);
         }
+    }
+
+    /// A copy of its own, so that the default stream's has a constant for its lane.
+    #[inline(never)]
+    fn recycle_on_other_stream(&self, block: Block, slot: Slot) {
+        let mut state = self.state();
+        let lane = state.lanes.of(block.stream(), false);
+        self.recycle_in(state, block, slot, lane);
     }
 
     /// The thread may only have used another pool last, or lack a permit.

@@ -74,21 +74,36 @@ impl<P: Placement> Engine<P> {
     /// Serves a request that [is plain](Self::is_plain).
     #[inline(always)]
     pub(super) fn allocate_plainly(&self, request: &Request) -> Result<Block> {
+        if request.stream == Stream::DEFAULT {
+            self.allocate_on(Stream::DEFAULT, request)
+        } else {
+            self.allocate_on_other_stream(request)
+        }
+    }
+
+    /// A copy of its own, so that the default stream's has a constant for its lane.
+    #[inline(never)]
+    fn allocate_on_other_stream(&self, request: &Request) -> Result<Block> {
+        self.allocate_on(request.stream, request)
+    }
+
+    #[inline(always)]
+    fn allocate_on(&self, stream: Stream, request: &Request) -> Result<Block> {
         let mut guard = self.state();
         let state = &mut *guard;
         if state.is_calm() {
             let size = state.placement.round(request.size);
-            let lane = state.lanes.of(request.stream, false);
+            let lane = state.lanes.of(stream, false);
             let want = Want { size, align: self.facts.alignment, lane };
             if let Some(piece) = state.placement.hit(want) {
                 state.books.allocated(request.size, piece.size);
                 let block = self.block(state, piece, request, 0);
                 // Half, so that other threads still find some.
                 if let Some(classes) = state.placement.size_classes()
-                    && let Some(kind) = classes.kind_to_lend(piece.slot, want.lane)
+                    && let Some(kind) = classes.kind_to_lend(piece.slot, lane)
                     && let half @ LEAST_BATCH.. = classes.free_of(kind) / 2
                 {
-                    let wish = Wish { class: size, stream: request.stream, kind };
+                    let wish = Wish { class: size, stream, kind };
                     self.stock_cache(state, |cache, state| cache.refill(state, wish, half));
                 }
                 drop(guard);

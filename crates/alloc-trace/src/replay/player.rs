@@ -1,6 +1,8 @@
 //! The loop that turns rows into calls. It is timed with the allocator, so it does next to nothing:
 //! requests are made beforehand, and a block is found by its slot.
 
+use std::slice;
+
 use millpond_alloc_core::{Allocator, Block, Error, NullDevice, Request, Result, Stream};
 
 use super::watch::{Unwatched, Watch};
@@ -64,39 +66,51 @@ impl<'a> Player<'a> {
     }
 
     /// Plays rows in order. An error comes with the index of its row.
-    #[inline(never)]
     pub(super) fn play(
         &mut self,
         rows: &[Row],
         watch: &mut impl Watch,
     ) -> Result<(), (usize, Error)> {
-        let allocator = self.allocator;
-        for (index, row) in rows.iter().enumerate() {
-            let fail = |error| (index, error);
-            let slot = row.slot as usize;
-            if row.op == Op::Alloc {
-                let request = &mut self.requests[row.style()];
-                request.size = row.size;
-                let place = &mut self.slots[slot];
-                // Moved straight to its slot: each copy on the way would stall on the one before.
-                match allocator.allocate(request) {
-                    // The slot is empty, so there is nothing to drop.
-                    Ok(block) => std::mem::forget(place.replace(block)),
-                    Err(error) => return Err(fail(error)),
-                }
-                if let Some(block) = place {
-                    watch.allocated(slot, request, block).map_err(fail)?;
-                }
-            } else if row.op == Op::Free {
-                free(allocator, slot, &mut self.slots[slot], watch).map_err(fail)?;
-            } else {
-                self.play_rare(row).map_err(fail)?;
-            }
+        let mut rest = rows.iter();
+        loop {
+            let played = match self.play_events(&mut rest, watch) {
+                Ok(Some(row)) => self.play_rare(row),
+                Ok(None) => return Ok(()),
+                Err(error) => Err(error),
+            };
+            played.map_err(|error| (rows.len() - rest.len() - 1, error))?;
         }
-        Ok(())
     }
 
-    #[cold]
+    /// Plays allocations and frees, and returns the first row that is neither.
+    #[inline(never)]
+    fn play_events<'r>(
+        &mut self,
+        rows: &mut slice::Iter<'r, Row>,
+        watch: &mut impl Watch,
+    ) -> Result<Option<&'r Row>> {
+        let (allocator, requests, slots) = (self.allocator, &mut *self.requests, &mut *self.slots);
+        for row in rows {
+            let slot = row.slot as usize;
+            if row.op == Op::Alloc {
+                let request = &mut requests[row.style()];
+                request.size = row.size;
+                let place = &mut slots[slot];
+                // Moved straight to its slot: each copy on the way would stall on the one before.
+                // The slot is empty, so there is nothing to drop.
+                std::mem::forget(place.replace(allocator.allocate(request)?));
+                if let Some(block) = place {
+                    watch.allocated(slot, request, block)?;
+                }
+            } else if row.op == Op::Free {
+                free(allocator, slot, &mut slots[slot], watch)?;
+            } else {
+                return Ok(Some(row));
+            }
+        }
+        Ok(None)
+    }
+
     fn play_rare(&mut self, row: &Row) -> Result<()> {
         match row.op {
             Op::Use => match &self.slots[row.slot as usize] {
