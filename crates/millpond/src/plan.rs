@@ -47,7 +47,9 @@ pub fn from_trace(
             {
                 live.insert(id, run.allocate(demand.size, demand.align.unwrap_or(1)));
             }
-            Event::Free { id, .. } => live.remove(&id).into_iter().for_each(|index| run.free(index)),
+            Event::Free { id, .. } => {
+                live.remove(&id).into_iter().for_each(|index| run.free(index))
+            }
             Event::Step => run.end_step(),
             _ => {}
         }
