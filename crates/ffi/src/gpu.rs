@@ -6,7 +6,8 @@ use std::ptr;
 use std::sync::{Mutex, RwLock};
 
 use millpond::cuda::Cuda;
-use millpond::{AddressTable, Device, Error, Pool, Request, Result, Stream};
+use millpond::kit::AddressTable;
+use millpond::{Device, Error, Pool, Request, Result, Stream};
 
 use crate::held;
 use crate::streams::{Handle, Streams};

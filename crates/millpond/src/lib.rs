@@ -72,12 +72,6 @@ pub use millpond_storage::{
 };
 pub use settings::{Amount, Settings};
 
-#[cfg(feature = "conformance")]
-#[doc(hidden)]
-pub use conformance::check_storage;
-#[doc(hidden)]
-pub use kit::AddressTable;
-
 /// What [`Tracking`], [`Debugging`], [`Stats`] and [snapshots](Allocator::snapshot) report.
 pub mod debug {
     pub use millpond_alloc_core::{

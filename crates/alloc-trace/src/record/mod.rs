@@ -29,10 +29,16 @@ use log::{Entry, Log, Ring};
 /// assert_eq!(recorder.trace()?.peak_live(), 4096);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Debug)]
 pub struct Recorder {
     upstream: Arc<dyn Allocator>,
     state: Mutex<State>,
+}
+
+// Its state can be megabytes, and would be printed with every pool that it stands behind.
+impl std::fmt::Debug for Recorder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Recorder").field("upstream", &self.upstream).finish_non_exhaustive()
+    }
 }
 
 #[derive(Debug)]

@@ -5,6 +5,7 @@ use std::{ptr, thread};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::result::ctx;
+use millpond::conformance::check_storage;
 use millpond::cuda::Cuda;
 use millpond::trace::{Event, Trace};
 use millpond::*;

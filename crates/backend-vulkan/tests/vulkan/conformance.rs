@@ -1,8 +1,8 @@
 //! The shared suites, on every pool and every path.
 
-use millpond::conformance::{check_allocator, check_backend};
+use millpond::conformance::{check_allocator, check_backend, check_storage};
 use millpond::vulkan::Usage;
-use millpond::{Policy, Pool, check_storage};
+use millpond::{Policy, Pool};
 
 use crate::harness::{on, paths};
 

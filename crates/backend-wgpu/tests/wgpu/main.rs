@@ -9,7 +9,7 @@ mod transfers;
 
 use harness::{Outcome, on_gpu};
 use millpond::wgpu::{Wgpu, wgpu};
-use millpond::{Backend, Device, Error, Policy, Pool, Request, check_storage, conformance};
+use millpond::{Backend, Device, Error, Policy, Pool, Request, conformance};
 
 /// A second device on the adapter of `gpu`, as a user would make it.
 fn own_device(
@@ -40,7 +40,9 @@ fn every_pool_and_its_storage_conform() {
             let pool = || Pool::builder(&gpu).policy(policy).build();
             conformance::check_allocator(pool).map_err(|report| format!("{policy}: {report}"))?;
             let huge = gpu.facts().max_region < 1 << 31;
-            for line in check_storage(pool()?, huge).map_err(|why| format!("{policy}: {why}"))? {
+            for line in conformance::check_storage(pool()?, huge)
+                .map_err(|why| format!("{policy}: {why}"))?
+            {
                 harness::note_skip(&line);
             }
         }
