@@ -14,6 +14,8 @@ pub(super) const BEST_FIT: Subject = Subject::new("millpond best-fit", Measure, 
 pub(super) const MIMALLOC: Subject = Subject::new("mimalloc", Peer("mimalloc"), &[]);
 pub(super) const OFFSET_ALLOCATOR: Subject =
     Subject::new("offset-allocator", Peer("offset-allocator"), &[]);
+/// What the loop costs by itself. On two threads it also shows whether both had a core.
+pub(super) const LOOP_ALONE: Subject = Subject::new("no allocator", Measure, &["nothing"]);
 const JEMALLOC: Subject = Subject::new("jemalloc", Peer("jemalloc"), &[]);
 
 const SYSTEM_NAMES: [&str; 3] = if cfg!(all(target_os = "linux", target_env = "gnu")) {
@@ -43,7 +45,7 @@ const TUNED_JEMALLOC: Subject = JEMALLOC.tuned(
 const MALLOCS: [Subject; 6] =
     [SYSTEM, TUNED_SYSTEM, MIMALLOC, TUNED_MIMALLOC, JEMALLOC, TUNED_JEMALLOC];
 
-pub(super) const SUBJECTS: [Subject; 11] = [
+pub(super) const SUBJECTS: [Subject; 12] = [
     BUCKET,
     POW2,
     BEST_FIT,
@@ -55,6 +57,7 @@ pub(super) const SUBJECTS: [Subject; 11] = [
     JEMALLOC,
     TUNED_JEMALLOC,
     OFFSET_ALLOCATOR,
+    LOOP_ALONE,
 ];
 
 const SMALL: &str = "pairs 256 1";

@@ -1,8 +1,10 @@
 //! How an event's cost, and a pool's books, grow from a thousand live blocks to a million.
 
 use std::process::Command;
+use std::{panic, thread};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use super::Bench;
 use super::cpu::{BEST_FIT, BUCKET, POW2};
@@ -31,7 +33,7 @@ pub(super) fn run(bench: &mut Bench) -> Result<String> {
     let entrants = bench.enter(&SUBJECTS)?;
     results.measure(bench.rounds, &entrants, &LIVE_BLOCKS.map(job), by_words)?;
     match require("valgrind", "valgrind", &["--version"]) {
-        Ok(()) => entrants.iter().try_for_each(|entrant| count(&mut results, entrant))?,
+        Ok(()) => count_all(&mut results, &entrants)?,
         Err(why) => bench.skipped.push(format!("the count of instructions: {why}")),
     }
 
@@ -58,24 +60,35 @@ pub(super) fn run(bench: &mut Bench) -> Result<String> {
     .concat())
 }
 
-/// Has callgrind count the instructions of one sample at each size. The count repeats exactly.
-fn count(results: &mut Results, entrant: &Entrant) -> Result<()> {
-    for blocks in LIVE_BLOCKS {
-        let inner = by_words(entrant, &format!("count {blocks}"));
-        let mut command = Command::new("valgrind");
-        command.args(["--tool=callgrind", "--callgrind-out-file=/dev/null"]);
-        command.arg("--toggle-collect=*counted_sample*");
-        let output = finish(command.arg(inner.get_program()).args(inner.get_args()))?;
+/// A count does not depend on what else is running, so the pools are counted side by side.
+fn count_all(results: &mut Results, entrants: &[Entrant]) -> Result<()> {
+    thread::scope(|scope| {
+        let start = |entrant| scope.spawn(move || LIVE_BLOCKS.map(|blocks| count(entrant, blocks)));
+        let counters: Vec<_> = entrants.iter().map(start).collect();
+        for (entrant, counter) in entrants.iter().zip(counters) {
+            let counts = counter.join().unwrap_or_else(|cause| panic::resume_unwind(cause));
+            for (blocks, count) in LIVE_BLOCKS.into_iter().zip(counts) {
+                results.add(entrant.subject, &job(blocks), INSTRUCTIONS, count?);
+            }
+        }
+        Ok(())
+    })
+}
 
-        let log = String::from_utf8_lossy(&output.stderr);
-        let total = log.lines().find_map(|line| line.split_once("Collected :"));
-        let total: f64 = total.context("callgrind gave no total")?.1.trim().parse()?;
-        ensure!(total > 0.0, "callgrind found no function named `counted_sample`");
-        results.read(entrant.subject, &job(blocks), &output.stdout)?;
-        let events = results.get(entrant.subject, &job(blocks), "events").context("no `events`")?;
-        results.add(entrant.subject, &job(blocks), INSTRUCTIONS, total / events);
-    }
-    Ok(())
+/// Instructions per event, as callgrind counts them over one sample.
+fn count(entrant: &Entrant, blocks: u32) -> Result<f64> {
+    let inner = by_words(entrant, &format!("count {blocks}"));
+    let mut command = Command::new("valgrind");
+    command.args(["--tool=callgrind", "--callgrind-out-file=/dev/null"]);
+    command.arg("--toggle-collect=*counted_sample*");
+    let output = finish(command.arg(inner.get_program()).args(inner.get_args()))?;
+
+    let log = String::from_utf8_lossy(&output.stderr);
+    let total = log.lines().find_map(|line| line.split_once("Collected :"));
+    let total: f64 = total.context("callgrind gave no total")?.1.trim().parse()?;
+    ensure!(total > 0.0, "callgrind found no function named `counted_sample`");
+    let figures: Value = serde_json::from_slice(&output.stdout)?;
+    Ok(total / figures["events"].as_f64().context("no `events`")?)
 }
 
 fn targets(results: &Results) -> Vec<Target> {

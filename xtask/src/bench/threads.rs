@@ -3,12 +3,11 @@
 use anyhow::Result;
 
 use super::Bench;
-use super::cpu::{BEST_FIT, BUCKET, MIMALLOC, POW2, SYSTEM};
-use super::program::{Program, Subject};
+use super::cpu::{BEST_FIT, BUCKET, LOOP_ALONE, MIMALLOC, POW2, SYSTEM};
+use super::program::Subject;
 use super::results::{Results, by_words};
 use super::table::{self, Table, Target, number, times};
 
-const LOOP_ALONE: Subject = Subject::new("no allocator", Program::Measure, &["nothing"]);
 pub(super) const SUBJECTS: [Subject; 6] = [BUCKET, POW2, BEST_FIT, SYSTEM, MIMALLOC, LOOP_ALONE];
 
 const ALONE: &str = "pairs 65536 1";

@@ -1,5 +1,7 @@
 //! Draws each allocator's mean waste against its time per event, as an SVG.
 
+use std::cmp::Ordering;
+
 use super::Replays;
 use super::report::compared;
 use crate::bench::table::{percent, thousands};
@@ -98,8 +100,14 @@ pub(super) fn draw(replays: &Replays) -> Option<String> {
     for ((subject, ..), (x, y)) in points.into_iter().zip(spots) {
         let class = if subject.is_ours() { "ours" } else { "peer" };
         lines.push(format!(r#"<circle cx="{x:.0}" cy="{y:.0}" r="5" class="{class}"/>"#));
-        let (x, y) = place_label(x, y, subject.name, &mut taken);
-        lines.push(text(x, y + 4.5, "middle", class, subject.name));
+        let label = place_label(x, y, subject.name, &mut taken);
+        // Anchored at the end nearest its point, since its true width depends on the font.
+        let (anchor, at) = match label.x.total_cmp(&x) {
+            Ordering::Greater => ("start", label.x - label.width / 2.0),
+            Ordering::Less => ("end", label.x + label.width / 2.0),
+            Ordering::Equal => ("middle", x),
+        };
+        lines.push(text(at, label.y + 4.5, anchor, class, subject.name));
     }
     Some(lines.join("\n") + "\n</svg>\n")
 }
@@ -128,8 +136,8 @@ impl Area {
     }
 }
 
-/// The centre of a label: on the first side of its point that is clear and inside the plot.
-fn place_label(x: f64, y: f64, label: &str, taken: &mut Vec<Area>) -> (f64, f64) {
+/// Where a label goes: on the first side of its point that is clear and inside the plot.
+fn place_label(x: f64, y: f64, label: &str, taken: &mut Vec<Area>) -> Area {
     let width = label.len() as f64 * LETTER.0;
     let (aside, apart) = (width / 2.0 + 10.0, LETTER.1);
     let sides =
@@ -141,7 +149,7 @@ fn place_label(x: f64, y: f64, label: &str, taken: &mut Vec<Area>) -> (f64, f64)
     };
     let area = areas.into_iter().find(is_clear).unwrap_or(areas[2]);
     taken.push(area);
-    (area.x, area.y)
+    area
 }
 
 #[cfg(test)]
@@ -159,6 +167,6 @@ mod tests {
     fn labels_of_one_spot_go_to_different_sides() {
         let mut taken = Vec::new();
         let [first, second] = [(); 2].map(|()| place_label(400.0, 200.0, "pool", &mut taken));
-        assert!(first.0 > 400.0 && second.0 < 400.0);
+        assert!(first.x > 400.0 && second.x < 400.0);
     }
 }
