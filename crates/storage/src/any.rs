@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use millpond_alloc_core::{Backend, DType, Result, Span, SpanMut, Stream};
+use millpond_alloc_core::{Backend, DType, Error, Result, Span, SpanMut, Stream};
 
 use crate::hold::HoldMut;
 use crate::{Storage, View, ViewMut};
@@ -77,4 +77,39 @@ pub(crate) use forward_to;
 
 impl<H: HoldMut> AnyBuffer for Storage<H> {
     forward_to!();
+}
+
+/// So that back ends' shorthands can read it. Writing fails with [`Error::ReadOnly`].
+impl AnyBuffer for View<'_> {
+    fn as_view(&self) -> View<'_> {
+        self.borrowed()
+    }
+
+    fn as_view_mut(&mut self) -> Result<ViewMut<'_>> {
+        Err(Error::ReadOnly)
+    }
+
+    fn span(&self) -> Result<Span<'_>> {
+        Storage::span(self)
+    }
+
+    fn span_mut(&mut self) -> Result<SpanMut<'_>> {
+        Err(Error::ReadOnly)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_borrowed_view_lends_its_bytes_for_reading_only() {
+        let storage = Storage::from_vec(vec![1u16, 2, 3]).unwrap();
+        let whole = storage.as_view();
+        let view: &mut dyn AnyBuffer = &mut whole.view(1..).unwrap();
+        assert_eq!(view.as_view().to_vec::<u16>().unwrap(), [2, 3]);
+        assert_eq!(view.span().unwrap().len(), 4);
+        assert!(matches!(view.span_mut(), Err(Error::ReadOnly)));
+        assert!(matches!(view.as_view_mut(), Err(Error::ReadOnly)));
+    }
 }
