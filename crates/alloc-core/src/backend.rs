@@ -20,6 +20,9 @@ use crate::{Error, Facts, Fence, Location, Region, Result, Span, Stream};
 /// - Transfers touch only the bytes that they name, and take effect in stream order.
 /// - A fence passes only when all work queued before it on its stream has finished.
 ///   `record`, `order`, `synchronize` and `is_finished` keep their word too.
+/// - Once a call has failed with [`Error::DeviceLost`], callers take all queued work to have
+///   ended, and release regions without their fences. A back end whose work may go on waits for
+///   it, either before it reports the loss or in [`release`](Self::release).
 /// - A region made by others, with only an address, is worked on by that address or refused.
 pub unsafe trait Backend: Any + Debug + Send + Sync {
     /// The device's fixed facts.
