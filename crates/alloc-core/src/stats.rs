@@ -48,7 +48,7 @@ pub struct Stats {
     pub device_calls: u64,
     /// Allocations served from a plan.
     pub planned: u64,
-    /// Why the plan was last left, if it ever was.
+    /// Why the plan was last left, or dropped with no other to take its place.
     pub plan_exit: Option<PlanExit>,
     /// The bound on `reserved`.
     pub limit: Option<u64>,

@@ -28,9 +28,22 @@ pub(crate) enum Next {
     Solve(Step),
 }
 
-/// A replaced plan, with its step and its course.
+/// A replaced plan, with its step, its course, and why it was left.
 #[derive(Debug)]
-pub(crate) struct Former(Arc<Plan>, usize, Course);
+pub(crate) struct Former(Arc<Plan>, usize, Course, Option<PlanExit>);
+
+/// The lane that leads a majority vote among a step's unplanned requests, and by how much.
+#[derive(Clone, Copy, Debug)]
+struct Leader(Lane, u32);
+
+/// The leader before any vote. A tie has no lead either.
+const NOBODY: Lane = Lane::MAX;
+
+impl Default for Leader {
+    fn default() -> Self {
+        Self(NOBODY, 0)
+    }
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Learner {
@@ -50,8 +63,7 @@ pub(super) struct Learner {
     /// Tries in a row that did not pay, and steps to sit out before the next.
     strikes: u32,
     rest: u32,
-    /// The lane that leads a majority vote among this step's unplanned requests, and by how much.
-    leader: (Lane, u32),
+    leader: Leader,
 }
 
 impl Learner {
@@ -62,9 +74,9 @@ impl Learner {
     #[inline]
     pub(super) fn vote(&mut self, lane: Lane) {
         self.leader = match self.leader {
-            (leader, lead) if leader == lane => (lane, lead.saturating_add(1)),
-            (_, 0) => (lane, 1),
-            (leader, lead) => (leader, lead - 1),
+            Leader(leader, lead) if leader == lane => Leader(lane, lead.saturating_add(1)),
+            Leader(_, 0) => Leader(lane, 1),
+            Leader(leader, lead) => Leader(leader, lead - 1),
         };
     }
 
@@ -145,7 +157,7 @@ impl Learner {
 
 impl Planned {
     pub(crate) fn end_step(&mut self) -> Next {
-        let (leader, lead) = std::mem::take(&mut self.learner.leader);
+        let Leader(leader, lead) = std::mem::take(&mut self.learner.leader);
         if let Some(plan) = self.plan.clone().filter(|_| self.on_plan) {
             let (this, next) = (plan.step(self.step), plan.step(self.step + 1));
             if self.course.position() == this.start && lead == 0 {
@@ -166,7 +178,7 @@ impl Planned {
             }
         }
         let step = self.learner.discard_step();
-        if step.is_empty() && lead == 0 {
+        if step.is_empty() && leader == NOBODY {
             return Next::Nothing;
         }
         self.step += 1;
@@ -205,15 +217,16 @@ impl Planned {
     /// Replaces the plan, which we must be off. Returns the old one if only the last step left it.
     pub(crate) fn replace_plan(&mut self, plan: Option<Plan>) -> Option<Former> {
         let old = self.plan.take().filter(|_| self.learner.strikes == 1);
-        let former = old.map(|old| Former(old, self.step, std::mem::take(&mut self.course)));
+        let course = std::mem::take(&mut self.course);
+        let former = old.map(|old| Former(old, self.step, course, self.last_exit));
         self.set_plan(plan);
         former
     }
 
     /// Rejects the new plan in favour of the one that it replaced.
-    pub(crate) fn fall_back(&mut self, Former(plan, step, course): Former) {
+    pub(crate) fn fall_back(&mut self, Former(plan, step, course, exit): Former) {
         self.reject();
-        (self.plan, self.step, self.course) = (Some(plan), step, course);
+        (self.plan, self.step, self.course, self.last_exit) = (Some(plan), step, course, exit);
     }
 
     fn set_plan(&mut self, plan: Option<Plan>) {

@@ -354,3 +354,37 @@ fn the_plan_follows_the_busiest_stream_until_it_ends() -> Result<()> {
         program.settles_on(&STEP, 5)
     })
 }
+
+#[test]
+fn a_new_plan_that_does_not_pay_does_not_hide_why_the_kept_one_was_left() -> Result<()> {
+    let device = null().build()?;
+    let pool = Pool::builder(&device).policy(Policy::Planned).max_cached(2 * PEAK).build()?;
+    let mut program = Program::new(&pool, &device);
+    program.settles_on(&STEP, 2)?;
+    let mut larger = STEP;
+    larger[2] = Take(2, 2 * PEAK);
+    program.step(&larger)?;
+    assert_eq!(pool.plan().map(|plan| plan.size()), Some(PEAK));
+    assert_eq!(pool.stats().plan_exit, Some(PlanExit::LargerRequest));
+    Ok(())
+}
+
+#[test]
+fn a_rest_ends_though_two_streams_are_equally_busy() -> Result<()> {
+    let device = null().build()?;
+    let pool = Pool::builder(&device).policy(Policy::Planned).max_cached(MIB).build()?;
+    let other = device.create_stream()?;
+    let run = |steps| {
+        (0..steps).try_for_each(|_| {
+            free(&pool, [take(&pool, 2 * MIB)?, take_on(&pool, 2 * MIB, other)?])?;
+            pool.end_step();
+            Ok::<_, Error>(())
+        })
+    };
+    run(20)?;
+    assert_eq!((pool.stats().planned, pool.stats().plan_exit), (0, Some(PlanExit::DoesNotPay)));
+    pool.set_max_cached(None)?;
+    run(70)?;
+    assert!(pool.stats().planned > 0);
+    Ok(())
+}
