@@ -55,6 +55,23 @@ impl<T> Biased<T> {
         result
     }
 
+    /// The owner's way in for `work` that may call [`as_owner`](Self::as_owner), as through a heap
+    /// that the value serves. That call is then turned away.
+    ///
+    /// # Safety
+    /// The caller is the owner, and no other visit overlaps this one.
+    #[inline(always)]
+    pub(crate) unsafe fn visit_own(&self, work: impl FnOnce(&mut T)) {
+        self.set_visited(VISITED, Relaxed);
+        // SAFETY: the owner is here, and now sees the flag.
+        work(unsafe { &mut *self.value.get() });
+        self.set_visited(0, Release);
+    }
+
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        self.value.get_mut()
+    }
+
     fn set_visited(&self, visited: u8, order: Ordering) {
         self.flags.store(self.flags.load(Relaxed) & MUST_FENCE | visited, order);
     }
@@ -81,12 +98,6 @@ impl<T> Biased<T> {
         let result = work(all.iter().map(|each| unsafe { &mut *each.value.get() }).collect());
         all.iter().for_each(|each| each.set_visited(0, Release));
         result
-    }
-}
-
-impl<T> std::fmt::Debug for Biased<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Biased").finish_non_exhaustive()
     }
 }
 
@@ -125,6 +136,21 @@ mod os {
     }
 
     pub(super) fn fence_all_threads() {}
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::Biased;
+
+    #[test]
+    fn an_owner_that_comes_back_during_its_own_visit_is_turned_away() {
+        let cell = Biased::new(0);
+        // SAFETY: this thread is the only owner.
+        let read = || unsafe { cell.as_owner(|value| *value) };
+        // SAFETY: and the only visitor.
+        unsafe { cell.visit_own(|value| *value = read().unwrap_or(7)) };
+        assert_eq!(read(), Some(7));
+    }
 }
 
 #[cfg(all(test, loom))]

@@ -1,6 +1,7 @@
 //! `tracing` events, which compile to nothing without the feature.
 //!
-//! A subscriber is user code, so no event is sent under a lock.
+//! A subscriber is user code, so no event is sent under a lock. The core has the same macro, and
+//! keeps it private: exporting it would make it part of the API.
 
 macro_rules! event {
     ($level:ident, $name:literal, $($field:ident = $value:expr),*) => {{

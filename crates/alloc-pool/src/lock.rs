@@ -4,7 +4,6 @@
 //! has none to wake: a waiter spins, then yields, then naps, so unlocking is a plain store. That
 //! suits critical sections of tens of nanoseconds which never call a driver or the user.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 #[cfg(not(loom))]
@@ -96,12 +95,6 @@ impl<T> Drop for Guard<'_, T> {
     #[inline]
     fn drop(&mut self) {
         self.lock.locked.store(false, Ordering::Release);
-    }
-}
-
-impl<T> fmt::Debug for Lock<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lock").finish_non_exhaustive()
     }
 }
 

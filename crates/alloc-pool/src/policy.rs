@@ -6,7 +6,7 @@ use std::str::FromStr;
 use millpond_alloc_core::{Error, Facts};
 
 /// How a [`Pool`](crate::Pool) reuses memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Policy {
     /// No pooling: each block is a region, and goes back to the device when it is freed.
@@ -25,7 +25,7 @@ pub enum Policy {
 }
 
 impl Policy {
-    /// Every policy, with its default settings.
+    /// Every policy of this build.
     pub fn all() -> Vec<Self> {
         vec![
             Self::Direct,

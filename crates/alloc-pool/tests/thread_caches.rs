@@ -1,11 +1,12 @@
 //! The per-thread caches of the size-class pools stay inside the caps and the books.
 #![cfg(test)]
 
-use std::sync::Barrier;
 use std::sync::mpsc::sync_channel;
+use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 
-use millpond_alloc_core::{Error, NullDevice, Request, Stream};
+use millpond_alloc_core::null::Call;
+use millpond_alloc_core::{Block, Error, NullDevice, Request, Stream};
 use millpond_alloc_pool::{Policy, Pool, PoolBuilder};
 
 const MIB: u64 = 1 << 20;
@@ -188,4 +189,48 @@ fn a_thread_may_outlive_its_pool() {
         }
     };
     thread::spawn(work).join().unwrap();
+}
+
+#[test]
+fn a_block_with_a_larger_alignment_is_not_kept_among_plain_ones() {
+    let pool = builder().build().unwrap();
+    warm(&pool, MIB, 4);
+    let plain: Vec<_> = (0..4).map(|_| pool.allocate(&Request::new(MIB)).unwrap()).collect();
+    let mut aligned = Request::new(MIB);
+    aligned.align = 4096;
+    (0..10).for_each(|_| cycle(&pool, &aligned, 1));
+    assert_eq!(pool.stats().misses, 5);
+    plain.into_iter().for_each(|block| pool.deallocate(block).unwrap());
+    pool.verify().unwrap();
+}
+
+#[test]
+fn a_permit_may_outlive_the_last_region_of_its_class() {
+    let pool = builder().limit(2 * MIB).build().unwrap();
+    warm(&pool, MIB, 1);
+    let block = pool.allocate(&Request::new(MIB)).unwrap();
+    thread::scope(|scope| scope.spawn(|| pool.deallocate(block).unwrap()).join().unwrap());
+    warm(&pool, 2 * MIB, 1);
+    pool.verify().unwrap();
+    assert_eq!(pool.trim().unwrap(), 2 * MIB);
+}
+
+#[test]
+fn no_thread_keeps_a_block_that_it_frees_during_a_trim() {
+    let late = Arc::new(Mutex::new(None::<(Pool, Block)>));
+    let shared = late.clone();
+    // No lock is held during a wait, so another thread could do just this.
+    let cut_in = move |call| {
+        let late = shared.lock().unwrap().take_if(|_| matches!(call, Call::Wait(_)));
+        late.into_iter().for_each(|(pool, block)| pool.deallocate(block).unwrap());
+        Ok(())
+    };
+    let device = NullDevice::builder().manual_fences().on_call(cut_in).build().unwrap();
+    let pool = Pool::builder(device).policy(Policy::Pow2).build().unwrap();
+    warm(&pool, MIB, 2);
+    let [block, pending] = [(); 2].map(|()| pool.allocate(&Request::new(MIB)).unwrap());
+    pool.mark_used(&pending, Stream::new(1)).unwrap();
+    pool.deallocate(pending).unwrap();
+    *late.lock().unwrap() = Some((pool.clone(), block));
+    assert_eq!(pool.trim().unwrap(), 2 * MIB);
 }

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering;
 use millpond_alloc_core::{Block, Error, Fence, Result, Reuse, Stream};
 
 use super::cache::Wish;
-
 use super::lanes::MAIN;
 use super::pending::{Parked, Then};
 use super::state::State;

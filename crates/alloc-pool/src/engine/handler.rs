@@ -1,14 +1,15 @@
 //! The user's last word before a request fails.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
 use std::{fmt, ptr};
 
 use millpond_alloc_core::OutOfMemory;
 
+use super::contain;
+
 thread_local! {
-/// Its address names a thread, even one that is ending.
-static THREAD: u8 = const { 0 };
+    /// Its address names a thread, even one that is ending.
+    static THREAD: u8 = const { 0 };
 }
 
 pub(crate) struct Handler {
@@ -31,7 +32,7 @@ impl Handler {
             return false;
         }
         running().push(thread);
-        let retry = catch_unwind(AssertUnwindSafe(|| (self.handler)(report)));
+        let retry = contain(|| (self.handler)(report));
         running().retain(|&other| other != thread);
         retry.unwrap_or(false)
     }

@@ -3,7 +3,9 @@
 use millpond_alloc_core::Block;
 
 /// A stack. `Vec::push` would do, but is not always inlined, and then costs a hit a tenth more.
-#[derive(Debug, Default)]
+///
+/// A husk's region may be gone, so not even `Debug` may look at it.
+#[derive(Default)]
 pub(super) struct Husks {
     places: Vec<Option<Block>>,
     len: usize,

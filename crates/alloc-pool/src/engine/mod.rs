@@ -25,6 +25,7 @@ mod threads;
 
 use std::cell::Cell;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -50,7 +51,9 @@ mod flag {
     /// The slot is a region index, and the placement does not know the block.
     pub(super) const GROWABLE: u64 = 1 << 34;
     pub(super) const MADE_IN_CAPTURE: u64 = 1 << 35;
-    pub(super) const ANY: u64 = LABELLED | LONG_LIVED | GROWABLE | MADE_IN_CAPTURE;
+    /// Of another size class than plain blocks of its size, so no thread's cache may take it.
+    pub(super) const OVER_ALIGNED: u64 = 1 << 36;
+    pub(super) const ANY: u64 = LABELLED | LONG_LIVED | GROWABLE | MADE_IN_CAPTURE | OVER_ALIGNED;
 }
 
 /// What a request does that would take the pool past its limit.
@@ -71,7 +74,7 @@ pub(crate) struct Engine<P: Placement> {
     /// Whether any capture's scope is open. It is written under the `state` lock.
     recording: AtomicBool,
     /// On its own cache lines, since every thread writes it.
-    state: Arc<CachePadded<Lock<State<P>>>>,
+    state: CachePadded<Lock<State<P>>>,
     device: Mutex<()>,
 }
 
@@ -92,6 +95,12 @@ impl Drop for Turn<'_> {
     }
 }
 
+/// Runs `work`, which may reach user code, and gives `None` for a panic.
+fn contain<R>(work: impl FnOnce() -> R) -> Option<R> {
+    // What was thrown is leaked, since its own drop may panic too.
+    catch_unwind(AssertUnwindSafe(work)).map_err(std::mem::forget).ok()
+}
+
 impl<P: Placement> Engine<P> {
     pub(crate) fn new(
         backend: Arc<dyn Backend>,
@@ -106,7 +115,7 @@ impl<P: Placement> Engine<P> {
         }
         let classifier =
             placement.size_classes().map(|all| all.classifier.clone()).unwrap_or_default();
-        let state = Arc::new(CachePadded::new(Lock::new(State::new(placement, facts.reuse))));
+        let state = CachePadded::new(Lock::new(State::new(placement, facts.reuse)));
         let (owner, recording) = (Owner::unique(), AtomicBool::new(false));
         Arc::new(Self {
             backend,

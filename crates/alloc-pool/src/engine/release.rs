@@ -7,7 +7,7 @@ use millpond_alloc_core::{Error, PlanExit, Result};
 use super::lanes::SPARE;
 use super::pending::Then;
 use super::state::State;
-use super::{Engine, Turn};
+use super::{Engine, Turn, contain};
 use crate::placement::{Piece, Placement, RegionIndex};
 
 impl<P: Placement> State<P> {
@@ -191,18 +191,17 @@ impl<P> State<P> {
 
 impl<P: Placement> Drop for Engine<P> {
     fn drop(&mut self) {
-        self.state().frozen = false;
-        let lost = matches!(self.release_all(), Err(Error::DeviceLost(_)));
-        let mut state = self.state();
-        let abandoned = lost && state.books.active() == 0;
-        for region in state.regions.drain() {
-            if !abandoned {
-                // A live block points at it, or queued work may still touch it.
-                std::mem::forget(region);
-            } else if let Some(region) = Arc::into_inner(region) {
-                // SAFETY: no block is live, and a lost device runs no more work.
-                unsafe { self.backend.release(region) };
+        // A device's hook or a subscriber may panic, which in a drop could abort the process.
+        contain(|| {
+            self.state().frozen = false;
+            let lost = matches!(self.release_all(), Err(Error::DeviceLost(_)));
+            if lost && self.state().books.active() == 0 {
+                let regions: Vec<_> = self.state().regions.drain().collect();
+                for region in regions.into_iter().filter_map(Arc::into_inner) {
+                    // SAFETY: no block is live, and a lost device runs no more work.
+                    unsafe { self.backend.release(region) };
+                }
             }
-        }
+        });
     }
 }

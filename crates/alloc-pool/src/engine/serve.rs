@@ -48,6 +48,9 @@ impl<P: Placement> Engine<P> {
         if self.sets_apart(state, request) {
             flags |= flag::LONG_LIVED;
         }
+        if P::THREAD_CACHES && request.align > self.facts.alignment {
+            flags |= flag::OVER_ALIGNED;
+        }
         let flags = state.note_label(piece, request, flags);
         let block = self.block(state, piece, request, flags);
         state.join_capture(&block, request.stream);

@@ -33,7 +33,9 @@ impl<P: Placement> Engine<P> {
             let mut extent = Extent::default();
             (extent.offset, extent.size) = (piece.offset, piece.size);
             match lane {
-                Some(lane) if state.lanes.is_cached(lane) => extent.state = ExtentState::Cached,
+                Some(lane) if state.lanes.is_cached(lane) && !state.frozen => {
+                    extent.state = ExtentState::Cached
+                }
                 Some(_) => extent.state = ExtentState::Held,
                 None => {
                     extent.state = freed.get(&(growable, piece.slot)).copied().unwrap_or_default();

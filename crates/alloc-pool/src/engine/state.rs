@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use millpond_alloc_core::{Books, Label, OutOfMemory, Region, Reuse, Stats, Stream};
 
@@ -54,7 +55,13 @@ impl Regions {
     }
 }
 
-#[derive(Debug)]
+impl Drop for Regions {
+    /// Leaks what is left: a live block points at it, or queued work may still touch it.
+    fn drop(&mut self) {
+        self.drain().for_each(std::mem::forget);
+    }
+}
+
 pub(super) struct State<P> {
     pub(super) placement: P,
     pub(super) books: Books,
@@ -76,6 +83,8 @@ pub(super) struct State<P> {
     pub(super) released: u64,
     pub(super) husks: Husks,
     pub(super) threads: Vec<Shared>,
+    /// Whether one of `threads` may have lost its thread.
+    pub(super) thread_ended: Arc<AtomicBool>,
     /// While this is not zero, threads get no permits.
     pub(super) recalls: u32,
     pub(super) frozen: bool,
@@ -101,6 +110,7 @@ impl<P: Placement> State<P> {
             released: 0,
             husks: Husks::default(),
             threads: Vec::new(),
+            thread_ended: Arc::default(),
             recalls: 0,
             frozen: false,
             trim_at_thaw: false,

@@ -4,31 +4,44 @@
 
 use std::cell::{Cell, RefCell};
 use std::ptr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use crossbeam_utils::CachePadded;
 use millpond_alloc_core::{Block, Owner, Request};
 
 use super::Engine;
 use super::cache::Cache;
 use super::state::State;
 use crate::biased::Biased;
-use crate::lock::Lock;
 use crate::placement::Placement;
 
 pub(super) type Shared = Arc<Biased<Cache>>;
 
-/// This thread's cache in one pool. Dropping it, as the thread ends, gives the pool all it holds.
+/// This thread's cache in one pool.
+///
+/// A thread that ends only lets go of its cache and says so, and whoever next takes the pool's lock
+/// empties it. The pool may serve the heap, whose guards against re-entry and `fork` do not cover
+/// a thread's destructors.
 struct Membership {
     owner: Owner,
     cache: Shared,
-    /// The bookkeeping alone, so that an ending thread is never the one to release a pool's memory.
-    pool: Weak<dyn Host>,
+    /// After `cache`, so that the pool has the only handle by the time that it hears.
+    _farewell: Farewell,
 }
 
-trait Host {
-    /// Empties and forgets the calling thread's own cache.
-    fn retire(&self, cache: &Shared);
+impl Drop for Membership {
+    fn drop(&mut self) {
+        LAST.set(NONE);
+    }
+}
+
+/// Raises the pool's `thread_ended` when it is dropped.
+struct Farewell(Arc<AtomicBool>);
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Release);
+    }
 }
 
 thread_local! {
@@ -39,21 +52,16 @@ thread_local! {
 
 const NONE: (Option<Owner>, *const Biased<Cache>) = (None, ptr::null());
 
-impl Drop for Membership {
-    fn drop(&mut self) {
-        LAST.set(NONE);
-        if let Some(pool) = self.pool.upgrade() {
-            pool.retire(&self.cache);
-        }
-    }
-}
-
-impl<P: Placement> Host for CachePadded<Lock<State<P>>> {
-    fn retire(&self, cache: &Shared) {
-        let mut state = self.lock();
-        state.threads.retain(|other| !Arc::ptr_eq(other, cache));
-        // SAFETY: a membership never leaves its thread, and `empty` touches no other cache.
-        unsafe { cache.as_owner(|cache| cache.empty(&mut state)) };
+impl<P: Placement> State<P> {
+    /// Empties and forgets the caches whose threads have ended.
+    #[cold]
+    #[inline(never)]
+    fn inherit_caches(&mut self) {
+        self.thread_ended.swap(false, Ordering::Acquire);
+        let mut threads = std::mem::take(&mut self.threads);
+        threads
+            .retain_mut(|each| Arc::get_mut(each).map(|own| own.get_mut().empty(self)).is_none());
+        self.threads = threads;
     }
 }
 
@@ -75,7 +83,7 @@ impl<P: Placement> Engine<P> {
         let (owner, cache) = LAST.get();
         (owner == Some(self.owner)).then_some(())?;
         // SAFETY: `LAST` is cleared before its entry of `MEMBERSHIPS` goes. No other thread has
-        // that entry, and `work` is a method of the cache, which knows no engine to come back to.
+        // that entry, and `work` uses neither an engine nor the heap, so it cannot come back here.
         unsafe { (*cache).as_owner(work) }?
     }
 
@@ -131,10 +139,12 @@ impl<P: Placement> Engine<P> {
         if !self.find_cache() {
             self.enrol(state);
         }
-        self.with_cache(|cache| {
-            work(cache, state);
-            Some(())
-        });
+        let (owner, cache) = LAST.get();
+        if owner == Some(self.owner) {
+            // SAFETY: the cache is alive and this thread's, as in `with_cache`. Visitors hold the
+            // pool's lock, and `state` proves that we do.
+            unsafe { (*cache).visit_own(|cache| work(cache, state)) };
+        }
     }
 
     #[cold]
@@ -143,20 +153,27 @@ impl<P: Placement> Engine<P> {
         // A thread that is ending gets no cache, and goes to the pool each time.
         let _ = MEMBERSHIPS.try_with(|all| {
             let Ok(mut all) = all.try_borrow_mut() else { return };
-            // Only those of pools that are gone, which takes no second lock.
-            all.retain(|each| each.pool.strong_count() > 0);
+            // A pool that is gone has let go of its caches.
+            all.retain(|each| Arc::strong_count(&each.cache) > 1);
             let cache = Arc::new(Biased::new(Cache::new(self.owner)));
             state.threads.push(cache.clone());
-            let pool = Arc::downgrade(&self.state);
-            all.push(Membership { owner: self.owner, cache, pool });
+            let _farewell = Farewell(state.thread_ended.clone());
+            all.push(Membership { owner: self.owner, cache, _farewell });
         });
         self.find_cache();
     }
 
-    /// Enters what this thread did in the pool's books, which keeps one thread's peak exact.
+    /// Enters what this thread did in the pool's books, which keeps one thread's peak exact, and
+    /// takes in what ended threads left.
     #[inline]
     pub(super) fn report_in(&self, state: &mut State<P>) {
-        if !state.threads.is_empty() && self.find_cache() {
+        if state.threads.is_empty() {
+            return;
+        }
+        if state.thread_ended.load(Ordering::Relaxed) {
+            state.inherit_caches();
+        }
+        if self.find_cache() {
             self.with_cache(|cache| {
                 state.books.absorb(&mut cache.books);
                 Some(())

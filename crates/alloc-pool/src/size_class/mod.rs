@@ -25,7 +25,6 @@ struct Class {
     key: Key,
     /// Free or not. The class is forgotten with its last one, which bounds the bookkeeping.
     regions: u64,
-
     /// Whether it ever had a hit. Only then do threads keep it, since they do not age its blocks.
     reused: bool,
     /// By lane.
@@ -274,9 +273,12 @@ impl Placement for SizeClasses {
             {
                 return Err(format!("the class {:?} is misfiled", class.key));
             }
-            for (lane, Stock { free, .. }) in (0..).zip(&class.stocks) {
+            for (lane, Stock { free, lent }) in (0..).zip(&class.stocks) {
                 if *free != by_age.remove(&(index, lane)).unwrap_or_default() {
                     return Err(format!("the class {:?} disagrees with the ages", class.key));
+                }
+                if free.len() + lent > self.max_blocks && !self.crowded.contains(&(index, lane)) {
+                    return Err(format!("the class {:?} is over its bound unseen", class.key));
                 }
                 idle += class.key.0 * free.len() as u64;
             }

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use millpond_alloc_core::{
-    Allocator, Backend, Block, Capture, Error, ForeignBlock, Request, Result, Stats, Stream,
+    Allocator, Backend, Block, Capture, Error, ExtentState, ForeignBlock, Request, Result, Stats,
+    Stream,
 };
 use millpond_alloc_pool::{Policy, Pool};
 
@@ -215,5 +216,68 @@ fn a_handler_can_spill_into_a_pool_that_needs_its_own_handler() -> Result<()> {
     let pool = Pool::builder(null().build()?).limit(0).on_out_of_memory(spill).build()?;
     assert_out_of_memory(take(&pool, MIB));
     assert!(asked.load(Relaxed));
+    Ok(())
+}
+
+#[test]
+fn a_panic_in_the_pools_drop_stays_there_and_spares_live_blocks() -> Result<()> {
+    for policy in pools() {
+        let armed = Arc::new(AtomicBool::new(false));
+        let is_armed = armed.clone();
+        let hook = move |_| if is_armed.load(Relaxed) { panic!("on purpose") } else { Ok(()) };
+        let device = null().manual_fences().on_call(hook).build()?;
+        let pool = Pool::builder(&device).policy(policy).build()?;
+        let block = take(&pool, MIB)?;
+        let place = Extent::of(&block);
+        cycle(&pool, 8 * MIB)?;
+        armed.store(true, Relaxed);
+        drop(pool);
+        assert_eq!(Extent::of(&block), place);
+        assert!(place.is_backed(&device));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_frozen_pools_snapshot_agrees_with_its_books() -> Result<()> {
+    each(pools(), std::convert::identity, |pool, _, _| {
+        cycle(pool, 2 * MIB)?;
+        pool.freeze()?;
+        let extents = pool.snapshot()?.regions.into_iter().flat_map(|region| region.extents);
+        let held: u64 = extents.filter(|e| e.state == ExtentState::Held).map(|e| e.size).sum();
+        assert_eq!((held, pool.stats().held), (2 * MIB, 2 * MIB));
+        Ok(())
+    })
+}
+
+#[test]
+fn odd_devices_and_roundings_serve_all_that_a_region_holds() -> Result<()> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let huge = (1 << 60) + 1;
+    for (alignment, most) in [(1, 1), (1, 7), (1, 5000), (256, 100), (256, 700), (1, huge)] {
+        let builder = || null().fixed().alignment(alignment).max_region(most).capacity(u64::MAX);
+        let new = |policy| Ok::<_, Error>(Pool::builder(builder().build()?).policy(policy));
+        let mut all: Vec<_> = pools().into_iter().map(new).collect::<Result<_>>()?;
+        for granularity in [1, 3, 1000, 1 << 63, u64::MAX] {
+            all.push(new(Policy::Bucket)?.granularity(granularity));
+        }
+        all.push(new(Policy::Pow2)?.steps(1 << 31));
+        let largest = most.min(1 << 60) / alignment * alignment;
+        for pool in all {
+            let (pool, mut live) = (pool.build()?, Vec::new());
+            assert!(matches!(take(&pool, largest + 1), Err(Error::TooLarge { .. })));
+            for _ in 0..largest.min(1) * 100 {
+                let block = take(&pool, (largest >> rng.u32(..4)).max(1))?;
+                let (place, room) =
+                    (Extent::of(&block), block.location().map(|at| at.region.size()));
+                assert!(Some(place.end) <= room);
+                assert!(!live.iter().any(|other| Extent::of(other).overlaps(place)));
+                live.push(block);
+                free(&pool, live.split_off(rng.usize(..=live.len().min(2))))?;
+                pool.verify()?;
+            }
+            free(&pool, live)?;
+        }
+    }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::thread;
 
 use fastrand::Rng;
 use millpond_alloc_core::null::Call;
@@ -49,7 +50,13 @@ impl Run {
         };
         let device = builder.capacity(rng.u64(40..160) * unit).on_call(fault).build()?;
         let streams = [Stream::DEFAULT, device.create_stream()?, device.create_stream()?];
-        let pool = Pool::builder(&device).policy(policy).build()?;
+        let pool = Pool::builder(&device).policy(policy);
+        let pool = match (policy, seed % 3) {
+            (Policy::Bucket, 0) => pool.granularity(unit / 3),
+            (Policy::Bucket | Policy::Pow2, 1) => pool.max_blocks_per_class(rng.usize(..40)),
+            _ => pool,
+        };
+        let pool = pool.build()?;
         Ok(Self { rng, policy, pool, model: Model::new(device), streams, faulty, armed, unit })
     }
 
@@ -161,6 +168,19 @@ impl Run {
         }
     }
 
+    /// Takes many blocks of one size and frees most, so that they reach threads in batches.
+    fn burst(&mut self, stream: Stream) {
+        let (size, before) = (self.unit >> self.rng.u32(3..5), self.model.live.len());
+        for _ in 0..self.rng.u8(..40) {
+            if let Ok(block) = self.call(|pool, _| take_on(pool, size, stream)) {
+                self.model.add(block);
+            }
+        }
+        while self.model.live.len() > before + 2 {
+            self.free_block(before);
+        }
+    }
+
     fn advance_captures(&mut self, id: u32, stream: Stream) {
         let index = self.rng.usize(..=self.model.graphs.len());
         let may_begin = self.rng.u8(..3) == 0 && self.model.recording_on(stream).is_none();
@@ -195,6 +215,7 @@ impl Run {
         let live = self.model.live.len();
         match self.rng.u8(..100) {
             0..3 if is_planned(self.policy) => self.rehearse(stream),
+            0..6 if has_classes(self.policy) => self.burst(stream),
             0..36 => self.allocate(stream),
             36..84 if live > 0 => {
                 let index = self.rng.usize(..live);
@@ -224,6 +245,9 @@ impl Run {
         assert_eq!(stats.live, self.model.live.iter().map(|(block, _)| block.size()).sum::<u64>());
         assert_eq!(stats.active, self.model.live.len() as u64);
         assert!(after.reserved <= stats.limit.unwrap_or(u64::MAX).max(before.reserved));
+        if has_classes(self.policy) && self.is_calm() && !self.faulty {
+            assert!(stats.cached <= stats.max_cached.unwrap_or(u64::MAX), "{stats}");
+        }
         if !was_calm && !self.is_calm() {
             assert_eq!(after.releases, before.releases, "a release was not put off");
             assert!(after.waits == before.waits || self.pool.is_frozen(), "a wait was not put off");
@@ -242,6 +266,10 @@ impl Run {
     }
 }
 
+fn has_classes(policy: Policy) -> bool {
+    matches!(policy, Policy::Bucket | Policy::Pow2)
+}
+
 /// `MILLPOND_SEEDS` makes the search longer.
 fn check(policies: &[Policy], faulty: bool) -> Result<()> {
     let seeds = std::env::var("MILLPOND_SEEDS").ok().and_then(|n| n.parse().ok()).unwrap_or(24);
@@ -250,7 +278,14 @@ fn check(policies: &[Policy], faulty: bool) -> Result<()> {
         for seed in 0..seeds {
             println!("{policy}, seed {seed}");
             let mut run = Run::new(policy, seed, faulty)?;
-            (0..1000).try_for_each(|number| run.step(number))?;
+            // This thread keeps its cache while others start, take their turn and end.
+            for turn in 0..20 {
+                let mut steps = || (turn * 50..turn * 50 + 50).try_for_each(|n| run.step(n));
+                match turn % 2 {
+                    0 => steps()?,
+                    _ => thread::scope(|scope| scope.spawn(steps).join().expect("no panic"))?,
+                }
+            }
             planned += run.pool.stats().planned;
             run.finish()?;
         }

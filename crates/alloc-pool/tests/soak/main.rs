@@ -15,6 +15,8 @@ use millpond_alloc_pool::{Policy, Pool};
 const MIB: u64 = 1 << 20;
 const THREADS: u64 = 8;
 const ROUNDS: u64 = 10;
+/// Threads that do one worker's round in turn, so that some end and start while others work.
+const SHIFTS: u64 = 4;
 const HIGHEST_LIMIT: u64 = 96 * MIB;
 
 /// A block, its tag, and the fence after the work that writes the tag.
@@ -33,6 +35,10 @@ impl Soak<'_> {
             0 => random.u64(1..=4) * MIB,
             _ => random.u64(1..=4) << random.u32(4..15),
         };
+        self.take_sized(random, stream, size)
+    }
+
+    fn take_sized(&self, random: &mut fastrand::Rng, stream: Stream, size: u64) -> Option<Tagged> {
         match self.pool.allocate(&Request::new(size).stream(stream)) {
             Ok(block) => {
                 let tag = random.u64(1..);
@@ -75,18 +81,34 @@ impl Soak<'_> {
     fn work(&self, seed: u64, operations: u64) {
         let (mut random, mut live) = (fastrand::Rng::with_seed(seed), Vec::new());
         let rare = operations.clamp(200, 20_000);
+        for _ in 0..SHIFTS {
+            let shift = || self.shift(&mut random, &mut live, operations.div_ceil(SHIFTS), rare);
+            thread::scope(|scope| scope.spawn(shift).join().unwrap());
+        }
+        live.into_iter().for_each(|tagged| self.free(tagged));
+    }
+
+    fn shift(
+        &self,
+        random: &mut fastrand::Rng,
+        live: &mut Vec<Tagged>,
+        operations: u64,
+        rare: u64,
+    ) {
         for _ in 0..operations {
             let stream = Stream::new(random.u64(..STREAMS));
             match (random.u64(..rare), random.u32(..32)) {
                 (0, _) => self.pool.trim().map(drop).unwrap(),
                 (1, _) => self.pool.set_limit(Some(random.u64(24 * MIB..HIGHEST_LIMIT))).unwrap(),
                 (2, _) => self.pool.set_max_cached(Some(random.u64(16 * MIB..256 * MIB))).unwrap(),
-                (3, _) => self.capture(&mut random, stream),
+                (3, _) => self.capture(random, stream),
                 (4, _) => assert!(self.pool.stats().reserved <= HIGHEST_LIMIT),
                 (5, _) => self.pool.end_step(),
-                _ if live.len() <= random.usize(..64) => {
-                    live.extend(self.take(&mut random, stream))
+                // Enough of one size to travel between a thread and the pool in batches.
+                (6..16, _) => {
+                    live.extend((0..32).flat_map(|_| self.take_sized(random, stream, 4096)))
                 }
+                _ if live.len() <= random.usize(..64) => live.extend(self.take(random, stream)),
                 (_, 0) => self.read_on(&live[random.usize(..live.len())], stream),
                 (_, 1 | 2) => {
                     let mut mailbox = self.mailbox.lock().unwrap();
@@ -98,7 +120,6 @@ impl Soak<'_> {
                 _ => self.free(live.swap_remove(random.usize(..live.len()))),
             }
         }
-        live.into_iter().for_each(|tagged| self.free(tagged));
     }
 }
 
