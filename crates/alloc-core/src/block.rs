@@ -38,7 +38,9 @@ impl Owner {
 pub struct Block(Box<Header>);
 
 /// Boxed, so that a block travels in one register. Allocators [renew](Block::renew) the boxes of
-/// freed blocks, and so need no heap allocation on a hit.
+/// freed blocks, and so need no heap allocation on a hit. Each has a cache line to itself, since
+/// neighbours end up on different threads, which write them at every hit.
+#[repr(align(64))]
 struct Header {
     region: Option<NonNull<Region>>,
     /// With no region, the alignment, which stands in for an address.
