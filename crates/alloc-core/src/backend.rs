@@ -12,6 +12,7 @@ use crate::{Error, Facts, Fence, Location, Region, Result, Span, Stream};
 /// A back end for plain host memory needs only [`facts`](Self::facts),
 /// [`acquire`](Self::acquire) and [`release`](Self::release): by default, bytes move through the
 /// region's host pointer, and no work is ever queued. Sizes and lengths are never zero.
+/// Report failures as errors: a panic may leak the memory that the call concerned.
 ///
 /// # Safety
 /// - The facts are true and never change.

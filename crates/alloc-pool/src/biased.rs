@@ -68,8 +68,8 @@ impl<T> Biased<T> {
         self.set_visited(0, Release);
     }
 
-    pub(crate) fn get_mut(&mut self) -> &mut T {
-        self.value.get_mut()
+    pub(crate) fn into_inner(self) -> T {
+        self.value.into_inner()
     }
 
     fn set_visited(&self, visited: u8, order: Ordering) {

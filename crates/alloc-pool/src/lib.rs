@@ -20,6 +20,7 @@
 mod best_fit;
 mod biased;
 mod builder;
+mod departures;
 mod engine;
 mod events;
 mod lock;

@@ -133,14 +133,17 @@ fn a_thread_keeps_a_bounded_share_of_what_it_frees() {
 }
 
 #[test]
-fn a_thread_that_only_takes_fetches_a_batch() {
+fn a_thread_that_only_takes_fetches_ever_larger_batches() {
     let pool = builder().build().unwrap();
     let request = Request::new(4096);
+    let take = || pool.allocate(&request).unwrap();
     thread::scope(|scope| scope.spawn(|| cycle(&pool, &request, 41)).join().unwrap());
-    let block = pool.allocate(&request).unwrap();
+    let mut blocks = vec![take()];
     assert_eq!((pool.stats().cached_blocks, pool.stats().live), (40, 4096));
-    assert_eq!(kept(&pool, &request, 40), 20);
-    pool.deallocate(block).unwrap();
+    assert_eq!(kept(&pool, &request, 40), 4);
+    blocks.extend((0..5).map(|_| take()));
+    assert_eq!(kept(&pool, &request, pool.stats().cached_blocks as usize), 8);
+    blocks.into_iter().for_each(|block| pool.deallocate(block).unwrap());
     pool.verify().unwrap();
 }
 

@@ -127,8 +127,10 @@ impl Cache {
         }
     }
 
-    /// Moves up to `count` of the pool's free blocks to an empty shelf.
-    pub(super) fn refill<P: Placement>(&mut self, state: &mut State<P>, wish: Wish, count: usize) {
+    /// Moves some of the pool's `free` blocks to an empty shelf: twice as many each time, so that
+    /// a thread that takes few keeps few from the others.
+    pub(super) fn refill<P: Placement>(&mut self, state: &mut State<P>, wish: Wish, free: usize) {
+        let count = free.min(LEAST_BATCH.max(2 * self.held(wish)));
         if let lacking @ 1.. = count.saturating_sub(self.held(wish)) {
             self.ask(state, wish, lacking);
         }

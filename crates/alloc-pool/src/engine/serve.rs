@@ -101,13 +101,13 @@ impl<P: Placement> Engine<P> {
             if let Some(piece) = state.placement.hit(want) {
                 state.books.allocated(request.size, piece.size);
                 let block = self.block(state, piece, request, 0);
-                // Half, so that other threads still find some.
+
                 if let Some(classes) = state.placement.size_classes()
                     && let Some(kind) = classes.kind_to_lend(piece.slot, lane)
-                    && let half @ LEAST_BATCH.. = classes.free_of(kind) / 2
+                    && let free @ LEAST_BATCH.. = classes.free_of(kind)
                 {
                     let wish = Wish { class: size, stream, kind };
-                    self.stock_cache(state, |cache, state| cache.refill(state, wish, half));
+                    self.stock_cache(state, |cache, state| cache.refill(state, wish, free));
                 }
                 drop(guard);
                 self.announce(request, true);

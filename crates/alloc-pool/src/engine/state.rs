@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use millpond_alloc_core::{Books, Label, OutOfMemory, Region, Reuse, Stats, Stream};
 
@@ -11,6 +10,7 @@ use super::husks::Husks;
 use super::lanes::Lanes;
 use super::pending::{Pending, Withdrawn};
 use super::threads::Shared;
+use crate::departures::Departures;
 use crate::placement::{Area, Lane, Placement, RegionIndex};
 
 /// The regions that a pool holds. Blocks point into the `Arc`s, which therefore never move.
@@ -83,8 +83,7 @@ pub(super) struct State<P> {
     pub(super) released: u64,
     pub(super) husks: Husks,
     pub(super) threads: Vec<Shared>,
-    /// Whether one of `threads` may have lost its thread.
-    pub(super) thread_ended: Arc<AtomicBool>,
+    pub(super) departures: Departures,
     /// While this is not zero, threads get no permits.
     pub(super) recalls: u32,
     pub(super) frozen: bool,
@@ -110,7 +109,7 @@ impl<P: Placement> State<P> {
             released: 0,
             husks: Husks::default(),
             threads: Vec::new(),
-            thread_ended: Arc::default(),
+            departures: Departures::default(),
             recalls: 0,
             frozen: false,
             trim_at_thaw: false,

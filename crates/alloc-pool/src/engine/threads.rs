@@ -4,8 +4,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::ptr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use millpond_alloc_core::{Block, Owner, Request};
 
@@ -13,6 +11,7 @@ use super::Engine;
 use super::cache::Cache;
 use super::state::State;
 use crate::biased::Biased;
+use crate::departures::{Arc, Watched};
 use crate::placement::Placement;
 
 pub(super) type Shared = Arc<Biased<Cache>>;
@@ -24,23 +23,12 @@ pub(super) type Shared = Arc<Biased<Cache>>;
 /// a thread's destructors.
 struct Membership {
     owner: Owner,
-    cache: Shared,
-    /// After `cache`, so that the pool has the only handle by the time that it hears.
-    _farewell: Farewell,
+    cache: Watched<Biased<Cache>>,
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
         LAST.set(NONE);
-    }
-}
-
-/// Raises the pool's `thread_ended` when it is dropped.
-struct Farewell(Arc<AtomicBool>);
-
-impl Drop for Farewell {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Release);
     }
 }
 
@@ -57,11 +45,9 @@ impl<P: Placement> State<P> {
     #[cold]
     #[inline(never)]
     fn inherit_caches(&mut self) {
-        self.thread_ended.swap(false, Ordering::Acquire);
-        let mut threads = std::mem::take(&mut self.threads);
-        threads
-            .retain_mut(|each| Arc::get_mut(each).map(|own| own.get_mut().empty(self)).is_none());
-        self.threads = threads;
+        for cache in self.departures.collect(&mut self.threads) {
+            cache.into_inner().empty(self);
+        }
     }
 }
 
@@ -98,7 +84,7 @@ impl<P: Placement> Engine<P> {
         let find = |all: &RefCell<Vec<Membership>>| {
             let all = all.try_borrow().ok()?;
             let ours = all.iter().find(|each| each.owner == self.owner)?;
-            LAST.set((Some(self.owner), Arc::as_ptr(&ours.cache)));
+            LAST.set((Some(self.owner), Arc::as_ptr(&ours.cache.value)));
             Some(())
         };
         LAST.get().0 != Some(self.owner) && matches!(MEMBERSHIPS.try_with(find), Ok(Some(())))
@@ -154,11 +140,10 @@ impl<P: Placement> Engine<P> {
         let _ = MEMBERSHIPS.try_with(|all| {
             let Ok(mut all) = all.try_borrow_mut() else { return };
             // A pool that is gone has let go of its caches.
-            all.retain(|each| Arc::strong_count(&each.cache) > 1);
+            all.retain(|each| Arc::strong_count(&each.cache.value) > 1);
             let cache = Arc::new(Biased::new(Cache::new(self.owner)));
-            state.threads.push(cache.clone());
-            let _farewell = Farewell(state.thread_ended.clone());
-            all.push(Membership { owner: self.owner, cache, _farewell });
+            all.push(Membership { owner: self.owner, cache: state.departures.watch(&cache) });
+            state.threads.push(cache);
         });
         self.find_cache();
     }
@@ -170,7 +155,7 @@ impl<P: Placement> Engine<P> {
         if state.threads.is_empty() {
             return;
         }
-        if state.thread_ended.load(Ordering::Relaxed) {
+        if state.departures.any() {
             state.inherit_caches();
         }
         if self.find_cache() {

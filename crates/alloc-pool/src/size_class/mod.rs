@@ -150,7 +150,10 @@ impl Placement for SizeClasses {
     #[inline(always)]
     fn put(&mut self, slot: Slot, lane: Lane) -> u64 {
         let entry = &mut self.entries[slot as usize];
-        entry.lane = lane;
+        // Left alone if it can be, so that threads share the cache line.
+        if entry.lane != lane {
+            entry.lane = lane;
+        }
         let class = &mut self.classes[entry.class as usize];
         let stock = class.stock(lane);
         stock.free.push_back(slot);
