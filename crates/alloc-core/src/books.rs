@@ -58,6 +58,8 @@ impl Books {
     }
 
     /// Moves the allocations and frees that `part` has counted, as for one thread, into these books.
+    /// It is for the pools' thread caches, and no part of the API.
+    #[doc(hidden)]
     #[inline]
     pub fn absorb(&mut self, part: &mut Self) {
         self.peak_live = self.peak_live.max(self.live + take(&mut part.peak_live));

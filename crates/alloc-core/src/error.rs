@@ -18,10 +18,12 @@ pub enum Error {
     #[error("the device has no room for {}", Bytes(*.0))]
     DeviceFull(u64),
     /// No region of the device could hold the request, however much memory were free.
+    /// [`Facts::too_large`](crate::Facts::too_large) makes one.
     #[error(
         "too large for {device}: asked for {} ({size} bytes), and its largest block is {} \
          ({largest} bytes)", Bytes(*.size), Bytes(*.largest)
     )]
+    #[non_exhaustive]
     TooLarge {
         /// The device's name.
         device: Box<str>,

@@ -92,7 +92,7 @@ pub mod kit {
 /// The suites that every back end and allocator must pass.
 #[cfg(feature = "conformance")]
 pub mod conformance {
-    pub use millpond_alloc_core::conformance::*;
+    pub use millpond_alloc_core::conformance::{Report, check_allocator, check_backend};
     pub use millpond_storage::check_storage;
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use millpond_alloc_core::conformance::{Report, Stop};
 use millpond_alloc_core::{Allocator, DType, Error, ToAllocator};
 
 use crate::{AnyBuffer, GrowableBuffer, Growth, Storage};
@@ -24,7 +25,9 @@ macro_rules! refused {
     };
 }
 
-const CHECKS: [(&str, Check); 9] = [
+const HUGE: &str = "4 GiB";
+
+const CHECKS: [(&str, Check); 10] = [
     ("overflow", overflow),
     ("small shapes", small_shapes),
     ("dtypes and lengths", dtypes_and_lengths),
@@ -34,33 +37,27 @@ const CHECKS: [(&str, Check); 9] = [
     ("copies", copies),
     ("growth", growth),
     ("iterators", iterators),
+    (HUGE, four_gib),
 ];
 
 /// Checks storage on an allocator that nothing else is using, whose device holds real memory.
 ///
 /// It needs under 64 MiB. If `huge`, it also takes blocks of about 4 GiB, one at a time, which
-/// must be exact or "too large". It gives a line for each check that it skipped, or, as the
-/// error, one for each that failed.
-pub fn check_storage(allocator: impl ToAllocator, huge: bool) -> Result<Vec<String>, String> {
-    let pool = allocator.to_allocator();
-    let (mut failed, mut skipped) = (Vec::new(), Vec::new());
-    if !huge {
-        skipped.push("skipped 4 GiB: it was not asked for".into());
-    }
-    for (name, check) in CHECKS.into_iter().chain(huge.then_some(("4 GiB", four_gib as Check))) {
-        let live = pool.stats().live;
-        match check(&pool) {
-            Ok(()) if pool.stats().live == live => {}
-            Ok(()) => failed.push(format!("FAILED {name}: it leaked")),
-            Err(why) => match why.downcast_ref() {
-                Some(Error::OutOfMemory(_)) if name == "4 GiB" => {
-                    skipped.push(format!("skipped {name}: {why}"));
-                }
-                _ => failed.push(format!("FAILED {name}: {why}")),
-            },
+/// must be exact or "too large". The report comes back as an error if any check failed.
+pub fn check_storage(allocator: impl ToAllocator, huge: bool) -> Result<Report, Report> {
+    let pool = &allocator.to_allocator();
+    let run = move |name, check: Check| {
+        if name == HUGE && !huge {
+            return Err(Stop::Skipped("it was not asked for".into()));
         }
-    }
-    if failed.is_empty() { Ok(skipped) } else { Err(failed.join("\n")) }
+        let live = pool.stats().live;
+        check(pool).map_err(|why| match why.downcast_ref() {
+            Some(Error::OutOfMemory(_)) if name == HUGE => Stop::Skipped(why.to_string()),
+            _ => Stop::Failed(why.to_string()),
+        })?;
+        if pool.stats().live == live { Ok(()) } else { Err(Stop::Failed("it leaked".into())) }
+    };
+    Report::of(CHECKS.map(|(name, check)| (name, move || run(name, check))))
 }
 
 fn overflow(pool: &Pool) -> Checked {

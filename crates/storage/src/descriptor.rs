@@ -7,6 +7,8 @@ use crate::Storage;
 use crate::hold::Hold;
 
 /// Where a storage's elements are. It keeps nothing alive, and orders no stream.
+///
+/// Its fields keep their offsets, but more may follow them, so pass it on by pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 #[non_exhaustive]

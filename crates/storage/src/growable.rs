@@ -11,6 +11,7 @@ use crate::{AnyBuffer, Storage, StorageBuilder};
 
 /// What growing did to the elements that were already there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Growth {
     /// They stayed where they were.
     InPlace,

@@ -14,7 +14,9 @@ fn every_policy_passes_the_common_checks_with_and_without_paging() -> Result<()>
     for policy in Policy::all() {
         for device in [open()?, Arc::new(Heap::natural())] {
             let pool = Pool::builder(device).policy(policy).build()?;
-            assert_eq!(check_storage(&pool, false).map(drop), Ok(()), "{policy}");
+            let report =
+                check_storage(&pool, false).unwrap_or_else(|why| panic!("{policy}: {why}"));
+            assert!(report.skipped().map(|(check, _)| check).eq(["4 GiB"]), "{policy}: {report}");
         }
     }
     Ok(())
@@ -22,9 +24,17 @@ fn every_policy_passes_the_common_checks_with_and_without_paging() -> Result<()>
 
 #[test]
 fn four_gib_is_exact_on_untouched_pages() -> Result<()> {
-    for skipped in check_storage(Pool::builder(open()?).build()?, true).unwrap() {
-        eprintln!("{skipped}");
+    for (check, why) in check_storage(Pool::builder(open()?).build()?, true).unwrap().skipped() {
+        eprintln!("skipped {check}: {why}");
     }
+    Ok(())
+}
+
+#[test]
+fn the_common_checks_fail_a_device_that_drops_what_is_written() -> Result<()> {
+    let report = check_storage(Direct::new(NullDevice::builder().build()?), false).unwrap_err();
+    assert!(report.failed().any(|(check, _)| check == "partial writes"), "{report}");
+    assert!(report.passed().any(|check| check == "overflow"), "{report}");
     Ok(())
 }
 

@@ -39,6 +39,9 @@ mod paging;
 mod report;
 
 pub use report::Report;
+// For the suite of `millpond-storage`. It is no part of the API.
+#[doc(hidden)]
+pub use report::Stop;
 
 use crate::{Result, ToAllocator, ToBackend};
 

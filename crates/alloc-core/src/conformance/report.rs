@@ -7,8 +7,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::{Error, Result};
 
 /// Why a check did not pass.
-pub(super) enum Stop {
+#[derive(Debug)]
+pub enum Stop {
+    /// It found a fault.
     Failed(String),
+    /// It does not apply.
     Skipped(String),
 }
 
@@ -46,6 +49,16 @@ pub struct Report {
 }
 
 impl Report {
+    /// Runs another of our crates' checks, each under its name. It is no part of the API.
+    #[doc(hidden)]
+    pub fn of(
+        checks: impl IntoIterator<Item = (&'static str, impl FnOnce() -> Checked)>,
+    ) -> Result<Self, Self> {
+        let mut report = Self::new();
+        checks.into_iter().for_each(|(name, check)| report.run(name, check));
+        report.into_result()
+    }
+
     pub(super) fn new() -> Self {
         Self { checks: Vec::new() }
     }

@@ -40,10 +40,10 @@ fn every_pool_and_its_storage_conform() {
             let pool = || Pool::builder(&gpu).policy(policy).build();
             conformance::check_allocator(pool).map_err(|report| format!("{policy}: {report}"))?;
             let huge = gpu.facts().max_region < 1 << 31;
-            for line in conformance::check_storage(pool()?, huge)
-                .map_err(|why| format!("{policy}: {why}"))?
-            {
-                harness::note_skip(&line);
+            let report = conformance::check_storage(pool()?, huge)
+                .map_err(|report| format!("{policy}: {report}"))?;
+            for (check, why) in report.skipped() {
+                harness::note_skip(&format!("{check}: {why}"));
             }
         }
         Ok(())
