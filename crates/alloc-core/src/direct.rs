@@ -1,7 +1,7 @@
 //! No pooling: one region for each block.
 
 use std::cell::Cell;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use crate::events::event;
 use crate::unwind::{contain, finally};
@@ -127,7 +127,7 @@ impl Direct {
         let region = loop {
             match self.acquire(size, align) {
                 Err(Error::DeviceFull(_)) if self.collect(size)? > 0 => {}
-                Err(Error::DeviceFull(_)) if self.others_collected(&mut seen) => {}
+                Err(Error::DeviceFull(_)) if self.collect_after_others(size, &mut seen)? => {}
                 Err(Error::DeviceFull(_)) => {
                     let (device, size, stats) = (&*facts.name, request.size, self.stats());
                     event!(
@@ -164,17 +164,18 @@ impl Direct {
         Ok(block)
     }
 
-    /// Whether to try again, since other threads have released regions after `seen`, or had some
-    /// in hand. It waits for one of those threads.
-    fn others_collected(&self, seen: &mut u64) -> bool {
+    /// Waits for the threads that have pending regions in hand, and collects what they put back.
+    /// Says whether anyone has released a region since `seen`.
+    fn collect_after_others(&self, wanted: u64, seen: &mut u64) -> Result<bool> {
         let mut state = lock(&self.state);
-        let waits = state.released == *seen && state.collectors > 0 && !COLLECTING.get();
-        if waits {
+        while state.released == *seen && state.collectors > 0 && !COLLECTING.get() {
             state.waiters += 1;
             state = self.collected.wait(state).unwrap_or_else(PoisonError::into_inner);
             state.waiters -= 1;
         }
-        std::mem::replace(seen, state.released) != state.released || waits
+        // Under the same lock, or another thread could take them away again.
+        Ok(std::mem::replace(seen, state.released) != state.released
+            || self.collect_from(state, wanted)? > 0)
     }
 
     fn acquire(&self, size: u64, align: u64) -> Result<Region> {
@@ -199,7 +200,10 @@ impl Direct {
     /// Releases the pending regions that the device has finished with, waiting for fences until
     /// `wanted` bytes have gone. Returns the bytes released.
     fn collect(&self, wanted: u64) -> Result<u64> {
-        let mut state = lock(&self.state);
+        self.collect_from(lock(&self.state), wanted)
+    }
+
+    fn collect_from(&self, mut state: MutexGuard<'_, State>, wanted: u64) -> Result<u64> {
         if !state.may_release() || state.pending.is_empty() {
             return Ok(0);
         }

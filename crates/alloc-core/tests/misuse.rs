@@ -159,6 +159,49 @@ fn a_request_waits_for_the_region_that_another_thread_is_freeing() -> Result<()>
     })
 }
 
+#[test]
+fn a_request_takes_the_region_that_another_thread_has_put_back() -> Result<()> {
+    ends(|| {
+        let (polled, refused, fenced) = (Trap::default(), Trap::default(), Trap::default());
+        let traps = (polled.clone(), refused.clone(), fenced.clone());
+        let device = NullDevice::builder().manual_fences().capacity(2048).on_call(move |call| {
+            match call {
+                Call::Poll(_) => traps.0.spring(),
+                Call::Acquire(_) => traps.1.spring(),
+                Call::Record(Stream::DEFAULT) => {
+                    traps.2.spring();
+                    return Err(Error::Recording(Stream::DEFAULT));
+                }
+                _ => {}
+            }
+            Ok(())
+        });
+        let direct = Direct::new(device.build()?);
+        let on_stream = KIB.stream(direct.backend().create_stream()?);
+        let (stuck, busy) = (direct.allocate(&KIB)?, direct.allocate(&on_stream)?);
+        direct.freeze()?;
+        direct.deallocate(busy)?;
+
+        // The other thread looks at the busy region, and will put it back rather than wait.
+        let ((arrive, arrived), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
+        polled.set(move || {
+            arrive.send(()).unwrap();
+            resumed.recv().unwrap()
+        });
+        let again = direct.clone();
+        let other = thread::spawn(move || again.unfreeze());
+        arrived.recv().unwrap();
+        direct.deallocate(stuck)?;
+        // It does so while we, having been refused, look at the stuck one.
+        let let_it_finish = move || {
+            resume.send(()).unwrap();
+            other.join().unwrap();
+        };
+        refused.set(move || fenced.set(let_it_finish));
+        AllocGuard::new(&direct, &on_stream).map(drop)
+    })
+}
+
 /// An adaptor with user code in `mark_used` and `grow`.
 #[derive(Debug)]
 struct Trapped(Arc<Direct>, Trap);
