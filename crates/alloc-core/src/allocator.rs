@@ -11,8 +11,9 @@ use crate::{
 /// Hands out blocks of one back end's memory.
 ///
 /// Allocators live in an [`Arc`], whose clones share them. An *adaptor* wraps another allocator
-/// and names it in [`upstream`](Self::upstream); every provided method then forwards there, so an
-/// adaptor writes only the methods that concern it.
+/// and names it in [`upstream`](Self::upstream); the provided methods then forward there, so an
+/// adaptor writes only those that concern it. `allocate_zeroed` alone does not: it calls the
+/// adaptor's own `allocate`, and fills the block.
 ///
 /// # Safety
 /// - A block has the size, alignment and stream that were asked, lies in memory of
