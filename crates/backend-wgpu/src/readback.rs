@@ -55,7 +55,7 @@ impl Readback {
 
     /// Blocks until the bytes have come.
     pub fn wait(self) -> Result<Vec<u8>> {
-        self.is_ready(None)?;
+        self.settle()?;
         self.to_vec()
     }
 
@@ -66,8 +66,14 @@ impl Readback {
     }
 
     pub(crate) fn wait_into(self, into: &mut [u8]) -> Result<()> {
-        self.is_ready(None)?;
+        self.settle()?;
         self.with_bytes(|bytes| into.copy_from_slice(bytes))
+    }
+
+    /// Even a wait with no timeout may end early: on OpenGL, after two seconds.
+    fn settle(&self) -> Result<()> {
+        while !self.is_ready(None)? {}
+        Ok(())
     }
 
     /// The poll that finds the copy finished also maps the buffer, or fails to. The callback is of
