@@ -158,7 +158,8 @@ unsafe extern "system" fn relay(
         (&*listener.cast::<Listener>(), texts)
     };
     let message = texts.map(|text| text.unwrap_or_default().to_string_lossy()).join(": ");
-    // A panic must not unwind into the driver. Its hook has already reported it.
-    let _ = catch_unwind(AssertUnwindSafe(|| listener(&message)));
+    // A panic must not unwind into the driver. Its hook has already reported it, and what was
+    // thrown is leaked, since its own drop may panic too.
+    std::mem::forget(catch_unwind(AssertUnwindSafe(|| listener(&message))));
     vk::FALSE
 }
