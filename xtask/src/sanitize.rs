@@ -71,6 +71,8 @@ fn tests(packages: &[&str], names: &[&str]) -> Command {
     command.args(packages.iter().flat_map(|package| ["-p", package]));
     command.args(names.iter().flat_map(|name| ["--test", name]));
     command.env("MILLPOND_SANITIZING", "1");
+    // It would override our flags, and the suites would pass with no model and no sanitizer.
+    command.env_remove("CARGO_ENCODED_RUSTFLAGS");
     command
 }
 
