@@ -169,7 +169,7 @@ pub unsafe trait Backend: Any + Debug + Send + Sync {
 /// # Safety
 /// Committed pages are valid memory that nothing else maps, and stay so until they are moved or
 /// decommitted, or their range is released.
-pub unsafe trait Paging {
+pub unsafe trait Paging: Send + Sync {
     /// Bytes in a page: a power of two, and at least the device's alignment.
     fn page_size(&self) -> u64;
 

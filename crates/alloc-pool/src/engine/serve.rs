@@ -101,7 +101,6 @@ impl<P: Placement> Engine<P> {
             if let Some(piece) = state.placement.hit(want) {
                 state.books.allocated(request.size, piece.size);
                 let block = self.block(state, piece, request, 0);
-
                 if let Some(classes) = state.placement.size_classes()
                     && let Some(kind) = classes.kind_to_lend(piece.slot, lane)
                     && let free @ LEAST_BATCH.. = classes.free_of(kind)
