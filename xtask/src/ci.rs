@@ -8,6 +8,11 @@ pub(crate) fn run(_: &[String]) -> Result<()> {
     let quick = ["--quick".to_owned()];
     process::all([
         lint::run(&[]),
+        if cfg!(target_os = "linux") {
+            lint::run(&["--outside".to_owned()])
+        } else {
+            skip("lint --outside: the peers need Linux")
+        },
         if deny::is_installed() { deny::run(&[]) } else { skip("deny: cargo-deny is missing") },
         // The licence texts are symbolic links, which a checkout on Windows may not have.
         if cfg!(unix) { package::run(&quick) } else { skip("package: it needs Linux or macOS") },

@@ -1,10 +1,21 @@
 //! `cargo xtask lint`: rustfmt, clippy and rustdoc, with warnings denied.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::process::{self, cargo};
 
-pub(crate) fn run(_: &[String]) -> Result<()> {
+const OUTSIDE: [&str; 4] =
+    ["benches/peers/allocators", "benches/peers/host", "benches/peers/vulkan", "fuzz"];
+
+pub(crate) fn run(arguments: &[String]) -> Result<()> {
+    match arguments {
+        [] => workspace(),
+        [flag] if flag == "--outside" => outside(),
+        _ => bail!("`lint` takes only --outside"),
+    }
+}
+
+fn workspace() -> Result<()> {
     let rustfmt = cargo(&["fmt", "--all", "--check"]);
 
     let mut clippy = cargo(&["clippy", "--workspace", "--all-targets", "--all-features"]);
@@ -15,11 +26,16 @@ pub(crate) fn run(_: &[String]) -> Result<()> {
     let flags = std::env::var("RUSTDOCFLAGS").unwrap_or_default();
     rustdoc.env("RUSTDOCFLAGS", format!("{flags} -D warnings"));
 
-    // Outside the workspace, and too slow to build for clippy.
-    let peers = ["allocators", "host", "vulkan"].map(|peer| {
-        cargo(&["fmt", "--check", "--manifest-path", &format!("benches/peers/{peer}/Cargo.toml")])
-    });
+    process::all([rustfmt, clippy, rustdoc].map(|mut command| process::run(&mut command)))
+}
 
-    let commands = peers.into_iter().chain([rustfmt, clippy, rustdoc]);
+/// The packages that the workspace leaves out. They build other allocators, which takes minutes.
+fn outside() -> Result<()> {
+    let commands = OUTSIDE.into_iter().flat_map(|folder| {
+        let manifest = format!("{folder}/Cargo.toml");
+        let mut clippy = cargo(&["clippy", "--manifest-path", &manifest, "--all-targets"]);
+        clippy.args(["--all-features", "--target-dir", "target/outside", "--", "-D", "warnings"]);
+        [cargo(&["fmt", "--check", "--manifest-path", &manifest]), clippy]
+    });
     process::all(commands.map(|mut command| process::run(&mut command)))
 }

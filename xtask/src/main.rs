@@ -32,7 +32,12 @@ const COMMANDS: &[Task] = &[
         about: "Run every test and doctest, or one back end's",
         run: test::run,
     },
-    Task { name: "lint", arguments: "", about: "Run rustfmt, clippy and rustdoc", run: lint::run },
+    Task {
+        name: "lint",
+        arguments: "[--outside]",
+        about: "Run rustfmt, clippy and rustdoc",
+        run: lint::run,
+    },
     Task {
         name: "sanitize",
         arguments: "[--quick]",
