@@ -127,7 +127,8 @@ impl Outside {
         );
         for Package { name, folder, .. } in packages {
             let archive = self.archives().join(format!("{folder}.crate"));
-            output(Command::new("tar").arg("-xzf").arg(archive).current_dir(&crates))?;
+            // Packaged files all have one fixed date, under which cargo would reuse an older build.
+            output(Command::new("tar").arg("-xmzf").arg(archive).current_dir(&crates))?;
             for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
                 let packaged = fs::read(crates.join(folder).join(licence)).unwrap_or_default();
                 ensure!(packaged == fs::read(root().join(licence))?, "{name} lacks {licence}");
