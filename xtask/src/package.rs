@@ -3,12 +3,12 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::process::{self, cargo, describe, root};
+use crate::process::{self, cargo, output, root};
 
 /// The crates that a user with a device of their own compiles, and what they may not pull in.
 const LIGHT: [&str; 2] = ["millpond-alloc-core", "millpond-alloc-pool"];
@@ -211,13 +211,4 @@ impl Outside {
         }
         process::run(&mut check)
     }
-}
-
-/// Runs a command, and returns its standard output.
-fn output(command: &mut Command) -> Result<String> {
-    let shown = describe(command);
-    let output = command.stderr(Stdio::inherit()).output();
-    let output = output.with_context(|| format!("cannot start `{shown}`"))?;
-    ensure!(output.status.success(), "`{shown}` failed ({})", output.status);
-    Ok(String::from_utf8(output.stdout)?)
 }

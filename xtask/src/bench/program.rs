@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::process::{cargo, describe, root};
+use crate::process::{cargo, output, root};
 
 const PEERS: &str = "benches/peers/allocators/Cargo.toml";
 
@@ -114,12 +114,9 @@ impl Programs {
 
 fn build(name: &str, arguments: &[&str]) -> Result<PathBuf> {
     let mut command = cargo(&["build", "--release", "--bin", name]);
-    let shown = describe(command.args(arguments));
-    command.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit());
-    let output = command.output().context("cannot start cargo")?;
-    ensure!(output.status.success(), "`{shown}` failed");
+    command.args(arguments).arg("--message-format=json-render-diagnostics");
     // Only cargo knows where its target folder is.
-    let file = String::from_utf8_lossy(&output.stdout)
+    let file = output(&mut command)?
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
         .filter(|message| message["target"]["name"] == name)

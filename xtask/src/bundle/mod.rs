@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use flate2::Compression;
@@ -10,7 +9,7 @@ use flate2::write::GzEncoder;
 use serde_json::Value;
 
 use crate::backend::{BACKENDS, Backend};
-use crate::process::{cargo, describe, root};
+use crate::process::{cargo, describe, output, root};
 
 const MIB: u64 = 1 << 20;
 const MAX_BYTES: u64 = 50 * MIB;
@@ -108,12 +107,8 @@ fn pack_pytorch(folder: &Path) -> Result<()> {
 fn build(arguments: &[&str]) -> Result<Vec<Artifact>> {
     let mut command = cargo(&["build", "--profile", "bundle"]);
     command.args(arguments).arg("--message-format=json-render-diagnostics");
-    let shown = describe(&command);
-    eprintln!("$ {shown}");
-    let output = command.stderr(Stdio::inherit()).output();
-    let output = output.with_context(|| format!("cannot start `{shown}`"))?;
-    ensure!(output.status.success(), "`{shown}` failed ({})", output.status);
-    Ok(String::from_utf8_lossy(&output.stdout).lines().filter_map(artifact).collect())
+    eprintln!("$ {}", describe(&command));
+    Ok(output(&mut command)?.lines().filter_map(artifact).collect())
 }
 
 fn artifact(message: &str) -> Option<Artifact> {
