@@ -24,6 +24,7 @@ mod meter;
 mod pytorch;
 mod record;
 mod replay;
+mod save;
 mod trace;
 
 pub use crate::csv::{Lifetime, PackingProblem};

@@ -1,11 +1,6 @@
 //! Writes events as CSV, one at a time or a whole trace.
 
-use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
-
-use flate2::Compression;
-use flate2::write::GzEncoder;
 
 use super::{COLUMNS, formula};
 use crate::{Demand, Event, Trace};
@@ -80,21 +75,5 @@ impl Trace {
         let mut writer = CsvWriter::with_columns(output, columns)?;
         self.events().try_for_each(|event| writer.write(event))?;
         writer.flush()
-    }
-
-    /// Writes the trace to a CSV file, gzipped if the name ends in `.gz`.
-    ///
-    /// # Errors
-    ///
-    /// If the file cannot be written.
-    pub fn save(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let file = File::create(&path)?;
-        if path.as_ref().extension().is_some_and(|end| end.eq_ignore_ascii_case("gz")) {
-            let mut packed = GzEncoder::new(file, Compression::default());
-            self.write_csv(&mut packed)?;
-            packed.try_finish()
-        } else {
-            self.write_csv(file)
-        }
     }
 }
