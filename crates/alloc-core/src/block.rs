@@ -3,13 +3,13 @@
 use std::fmt;
 use std::num::NonZeroU64;
 use std::ptr::{self, NonNull};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard};
 
 use once_cell::race::OnceBox;
 
 use crate::uses::Uses;
-use crate::{CaptureId, Location, Region, Stream, lock};
+use crate::{CaptureId, Location, Locked, Region, Stream, lock};
 
 /// Names one allocator, so that it can tell its own blocks from any other's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -196,7 +196,7 @@ impl Block {
         self.0.uses.get().map_or_else(Vec::new, |uses| lock(uses).captures.clone())
     }
 
-    pub(crate) fn uses(&self) -> MutexGuard<'_, Uses> {
+    pub(crate) fn uses(&self) -> Locked<'_, Uses> {
         lock(self.0.uses.get_or_init(|| Box::new(Mutex::new(Uses::new(self.0.stream)))))
     }
 }

@@ -1,13 +1,13 @@
 //! No pooling: one region for each block.
 
 use std::cell::Cell;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use crate::events::event;
 use crate::unwind::{contain, finally};
 use crate::{
-    Allocator, Backend, Block, Books, CaptureId, Error, Fence, ForeignBlock, OutOfMemory, Owner,
-    Region, Request, Result, Stats, Stream, ToBackend, lock,
+    Allocator, Backend, Block, Books, CaptureId, Error, Fence, ForeignBlock, Locked, OutOfMemory,
+    Owner, Region, Request, Result, Stats, Stream, ToBackend, lock,
 };
 
 /// Asks the device for every block, and gives each back when it is freed.
@@ -170,7 +170,7 @@ impl Direct {
         let mut state = lock(&self.state);
         while state.released == *seen && state.collectors > 0 && !COLLECTING.get() {
             state.waiters += 1;
-            state = self.collected.wait(state).unwrap_or_else(PoisonError::into_inner);
+            state = state.wait(&self.collected);
             state.waiters -= 1;
         }
         // Under the same lock, or another thread could take them away again.
@@ -203,7 +203,7 @@ impl Direct {
         self.collect_from(lock(&self.state), wanted)
     }
 
-    fn collect_from(&self, mut state: MutexGuard<'_, State>, wanted: u64) -> Result<u64> {
+    fn collect_from(&self, mut state: Locked<'_, State>, wanted: u64) -> Result<u64> {
         if !state.may_release() || state.pending.is_empty() {
             return Ok(0);
         }

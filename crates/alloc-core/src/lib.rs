@@ -46,6 +46,7 @@ mod snapshot;
 mod span;
 mod stats;
 mod stream;
+mod sync;
 mod unwind;
 mod uses;
 
@@ -71,9 +72,10 @@ pub use span::{Span, SpanMut};
 pub use stats::{PlanExit, Stats};
 pub use stream::{Fence, Stream};
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// Locks without poisoning: no user code runs under our locks, so none is left half-done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// What millpond's own crates share. It is no part of the API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::sync::{Bookkeeping, Locked, lock};
 }
+
+use sync::{Locked, lock};

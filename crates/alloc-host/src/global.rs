@@ -5,8 +5,10 @@ use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
-use std::{fmt, process};
+use std::time::{Duration, Instant};
+use std::{fmt, process, thread};
 
+use millpond_alloc_core::internal::Bookkeeping;
 use millpond_alloc_core::{Error, Result, Stats};
 use millpond_alloc_pool::{Policy, Pool};
 
@@ -18,6 +20,9 @@ const DEFAULT_THRESHOLD: usize = 128 << 10;
 
 /// Above the size of the address table's nodes, so that freeing one never consults the table.
 const MIN_THRESHOLD: usize = 4 << 10;
+
+/// How long other threads wait for the setup. It may itself be waiting for one of them.
+const SETUP_WAIT: Duration = Duration::from_secs(1);
 
 /// A `#[global_allocator]` that serves large blocks from a best-fit pool, on huge pages where the
 /// system has them. Small blocks, and the pool's own bookkeeping, go to the allocator `S`.
@@ -43,6 +48,7 @@ pub struct GlobalPool<S = System> {
     small: S,
     threshold: usize,
     setup: fn(Pool) -> Result<Pool>,
+    setup_began: OnceLock<Instant>,
     large: OnceLock<Result<ByPointer, String>>,
 }
 
@@ -62,7 +68,13 @@ impl Default for GlobalPool {
 impl<S> GlobalPool<S> {
     /// Leaves small blocks to `small`, such as mimalloc.
     pub const fn over(small: S) -> Self {
-        Self { small, threshold: DEFAULT_THRESHOLD, setup: Ok, large: OnceLock::new() }
+        Self {
+            small,
+            threshold: DEFAULT_THRESHOLD,
+            setup: Ok,
+            setup_began: OnceLock::new(),
+            large: OnceLock::new(),
+        }
     }
 
     /// Sets the size from which a block is large. It is 128 KiB by default, and at least 4 KiB.
@@ -73,10 +85,10 @@ impl<S> GlobalPool<S> {
     }
 
     /// Passes the new pool through `setup`, which may set its caps, or wrap it in a recorder or
-    /// another adaptor. Reach it later only through [`with_pool`](Self::with_pool).
+    /// another adaptor.
     ///
     /// If `setup` fails or panics, the reason is printed once, and `S` serves every block.
-    /// It must not call this allocator's own methods, which would wait for it.
+    /// Other threads wait for it for a second at most, and then `S` serves them until it is done.
     #[must_use]
     pub const fn setup(mut self, setup: fn(Pool) -> Result<Pool>) -> Self {
         self.setup = setup;
@@ -95,37 +107,51 @@ impl<S> GlobalPool<S> {
 
     /// Lends out the pool, to set a cap, mark a step or take a snapshot.
     ///
-    /// Meanwhile `S` serves all of this thread's requests, and `fork` waits. Keep no clone of the
-    /// pool: a call made from outside could wait for its own lock, for ever.
+    /// Meanwhile `S` serves all of this thread's requests, so an adaptor of your own may allocate
+    /// under its lock. This fails if the pool could not be made, or is still being set up.
     pub fn with_pool<R>(&self, use_pool: impl FnOnce(&Pool) -> R) -> Result<R> {
-        let large = self.large().as_ref().map_err(|why| Error::Invalid(why.clone()))?;
-        let _inside = gate::enter();
+        let large = self.large().map_err(|why| Error::Invalid(why.into()))?;
+        let _mark = Bookkeeping::begin();
         Ok(use_pool(&large.pool))
     }
 
-    fn large(&self) -> &Result<ByPointer, String> {
-        self.large.get().unwrap_or_else(|| self.start())
+    fn large(&self) -> Result<&ByPointer, &str> {
+        let made = self.large.get().or_else(|| self.start());
+        made.ok_or("the global pool is still being set up")?.as_ref().map_err(String::as_str)
     }
 
+    /// Runs the setup, or waits for the thread that does.
     #[cold]
-    fn start(&self) -> &Result<ByPointer, String> {
+    fn start(&self) -> Option<&Result<ByPointer, String>> {
         let mut first = false;
-        let inside = gate::enter();
-        let large = self.large.get_or_init(|| {
-            first = true;
-            let setup = self.setup;
-            let made = panic::catch_unwind(|| ByPointer::new(setup(default_pool()?)?));
-            // What was thrown is leaked: its own drop could panic, and unwind out of `alloc`.
-            made.map_err(std::mem::forget)
-                .unwrap_or_else(|()| Err(Error::Invalid("its setup panicked".into())))
-                .map_err(|why| format!("the global pool is off: {why}"))
+        let began = guarded(|| {
+            *self.setup_began.get_or_init(|| {
+                first = true;
+                Instant::now()
+            })
         });
-        drop(inside);
-        // Only now, since whoever has locked stderr may have been waiting for the pool.
-        if first && let Err(why) = large {
+        if first {
+            self.set_up();
+        }
+        // The setup's own calls are marked, and must not wait for it.
+        while self.large.get().is_none() && !Bookkeeping::is_on() && began.elapsed() < SETUP_WAIT {
+            thread::sleep(Duration::from_micros(50));
+        }
+        self.large.get()
+    }
+
+    fn set_up(&self) {
+        let (_mark, setup) = (Bookkeeping::begin(), self.setup);
+        let make = || ByPointer::new(gate::around(setup(gate::around(default_pool()?))?));
+        // What was thrown is leaked: its own drop could panic, and unwind out of `alloc`.
+        let made = panic::catch_unwind(make)
+            .map_err(std::mem::forget)
+            .unwrap_or_else(|()| Err(Error::Invalid("its setup panicked".into())))
+            .map_err(|why| format!("the global pool is off: {why}"));
+        // Printed only afterwards, since whoever has locked stderr may be waiting for the pool.
+        if let Err(why) = guarded(|| self.large.get_or_init(|| made)) {
             let _ = writeln!(io::stderr(), "millpond: {why}");
         }
-        large
     }
 
     /// Takes a block from the pool, or null if it has no room. `None` leaves the request to `S`.
@@ -136,18 +162,18 @@ impl<S> GlobalPool<S> {
 
     #[inline]
     fn is_for_pool(&self, size: usize) -> bool {
-        size >= self.threshold && !gate::is_inside()
+        size >= self.threshold && !gate::is_inside() && !Bookkeeping::is_on()
     }
 
     #[inline(never)]
     fn take_large(&self, layout: Layout, contents: Contents) -> Option<*mut u8> {
-        let large = self.large().as_ref().ok()?;
+        let large = self.large().ok()?;
         let taken = guarded(|| large.allocate(layout, contents));
         Some(taken.map_or(ptr::null_mut(), NonNull::as_ptr))
     }
 
     /// The pool, if a block of `size` bytes may be in it. Size alone cannot tell that it is, since
-    /// `S` serves large requests from inside the gate.
+    /// `S` serves large requests during the setup, and for the pool's bookkeeping.
     #[inline]
     fn possible_owner(&self, size: usize) -> Option<&ByPointer> {
         if size < self.threshold { None } else { self.large.get()?.as_ref().ok() }

@@ -17,13 +17,13 @@ mod builder;
 mod paging;
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 
 use builder::Hook;
 pub use builder::NullBuilder;
 use paging::Committed;
 
-use crate::{Backend, Error, Facts, Fence, Location, Paging, Region, Result, Stream, lock};
+use crate::{Backend, Error, Facts, Fence, Location, Locked, Paging, Region, Result, Stream, lock};
 
 /// More than any real device has, and little enough for the signed sums of the books.
 const MOST_BYTES: u64 = 1 << 62;
@@ -133,7 +133,7 @@ impl NullDevice {
     }
 
     /// Counts a call and gives the hook its say, outside the lock.
-    fn enter(&self, call: Call) -> Result<MutexGuard<'_, State>> {
+    fn enter(&self, call: Call) -> Result<Locked<'_, State>> {
         let verdict = self.hook.as_ref().map_or(Ok(()), |hook| (hook.0)(call));
         let mut state = lock(&self.state);
         state.counts.calls += 1;

@@ -4,11 +4,13 @@
 //! lets `fork` wait until none holds a lock that the child could never get back.
 
 mod count;
+mod pool;
 
 use std::cell::Cell;
 use std::marker::PhantomData;
 
 use count::THREADS;
+pub(crate) use pool::around;
 
 thread_local! {
     /// Constant and without a destructor, so it needs no heap and works while its thread exits.
