@@ -101,7 +101,7 @@ impl Vulkan {
     }
 
     /// Lends the queue under its lock, for work that touches no block, such as presenting.
-    /// `borrower` must not use this device's back ends, pools or storage, or it may deadlock.
+    /// Whatever else needs the queue fails inside `borrower` with [`Error::Recording`].
     pub fn with_queue<R>(&self, borrower: impl FnOnce(vk::Queue) -> R) -> Result<R> {
         self.shared.queue.lend(borrower)
     }

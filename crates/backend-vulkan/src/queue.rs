@@ -4,10 +4,11 @@
 //! of two submits, so a full barrier stands on both sides of all work.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::thread::{self, ThreadId};
 
 use ash::vk;
-use millpond_alloc_core::{Error, Result};
+use millpond_alloc_core::{Error, Result, Stream};
 
 use crate::gpu::Gpu;
 use crate::{failed, lock};
@@ -27,6 +28,17 @@ pub(crate) struct Queue {
     broken: OnceLock<Error>,
     /// Also guards the native queue. It is never held during a wait.
     state: Mutex<State>,
+    /// The thread that has the native queue on loan, and so holds `state`.
+    borrower: Mutex<Option<ThreadId>>,
+}
+
+/// Ends a loan of the queue, also if the borrower panics.
+struct Loan<'a>(&'a Queue);
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        *lock(&self.0.borrower) = None;
+    }
 }
 
 /// Values of the timeline.
@@ -66,6 +78,7 @@ impl Queue {
             progress: Mutex::default(),
             broken: OnceLock::new(),
             state: Mutex::default(),
+            borrower: Mutex::default(),
         };
         let mut kind =
             vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
@@ -157,7 +170,7 @@ impl Queue {
     /// Makes sure that the work up to `value` is submitted.
     pub(crate) fn send(&self, value: u64) -> Result<()> {
         if value > self.submitted() {
-            self.flush(&mut lock(&self.state))?;
+            self.flush(&mut *self.state()?)?;
         }
         if value > self.submitted() {
             let why = format!("no fence at {value} was recorded on {}", self.gpu.name);
@@ -168,7 +181,7 @@ impl Queue {
 
     /// Adds a command to the default stream, and returns the value that follows it.
     pub(crate) fn record(&self, add: impl FnOnce(&ash::Device, vk::CommandBuffer)) -> Result<u64> {
-        let mut state = lock(&self.state);
+        let mut state = self.state()?;
         if state.open.as_ref().is_none_or(|open| open.ended || open.count == BATCH_COMMANDS) {
             self.flush(&mut state)?;
         }
@@ -201,7 +214,7 @@ impl Queue {
     ) -> Result<u64> {
         // Lets the streams of earlier submissions be forgotten, even if nobody ever waits.
         self.refresh()?;
-        let mut state = lock(&self.state);
+        let mut state = self.state()?;
         self.flush(&mut state)?;
         let commands = [&[state.barrier], commands, &[state.barrier]].concat();
         // SAFETY: the caller vouches for its part, and the lock is held.
@@ -210,9 +223,22 @@ impl Queue {
 
     /// Lends the native queue, once all our transfers so far are submitted.
     pub(crate) fn lend<R>(&self, borrower: impl FnOnce(vk::Queue) -> R) -> Result<R> {
-        let mut state = lock(&self.state);
+        let mut state = self.state()?;
         self.flush(&mut state)?;
+        *lock(&self.borrower) = Some(thread::current().id());
+        let _loan = Loan(self);
         Ok(borrower(self.gpu.handles.queue))
+    }
+
+    /// Refuses the borrower, which would wait for itself. Call this before taking any lock whose
+    /// holder may be waiting for the queue.
+    pub(crate) fn check_not_lent(&self) -> Result<()> {
+        let ours = lock(&self.borrower).is_some_and(|id| id == thread::current().id());
+        if ours { Err(Error::Recording(Stream::DEFAULT)) } else { Ok(()) }
+    }
+
+    fn state(&self) -> Result<MutexGuard<'_, State>> {
+        self.check_not_lent().map(|()| lock(&self.state))
     }
 
     fn refresh(&self) -> Result<()> {

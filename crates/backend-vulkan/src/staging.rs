@@ -52,6 +52,7 @@ impl Staging {
     /// # Safety
     /// The target lies in a buffer that lives until the copy has run.
     pub(crate) unsafe fn write(&self, queue: &Queue, to: Place, bytes: &[u8]) -> Result<()> {
+        queue.check_not_lent()?;
         let ring = &mut *lock(&self.upload);
         let buffer = self.made(&mut ring.buffer, Usage::Upload, self.part * PARTS as u64)?;
         for (at, piece) in
@@ -80,6 +81,7 @@ impl Staging {
     /// # Safety
     /// The source lies in a live buffer, and is initialised.
     pub(crate) unsafe fn read(&self, queue: &Queue, from: Place, into: &mut [u8]) -> Result<()> {
+        queue.check_not_lent()?;
         let mut slot = lock(&self.readback);
         let buffer = self.made(&mut slot, Usage::Readback, self.part * PARTS as u64)?;
         let drain = |(value, offset, piece): (u64, u64, &mut [u8])| {
@@ -101,6 +103,7 @@ impl Staging {
 
     /// A small buffer that stands in for empty spans, since a descriptor cannot be empty.
     pub(crate) fn placeholder(&self, queue: &Queue) -> Result<vk::Buffer> {
+        queue.check_not_lent()?;
         let mut slot = lock(&self.placeholder);
         if let Some(buffer) = &*slot {
             return Ok(buffer.raw);

@@ -139,3 +139,21 @@ fn validation_reports_a_hazard_between_two_submits() {
         assert!(messages.iter().any(|text| text.contains("WRITE-AFTER-WRITE")), "{messages:?}");
     }
 }
+
+#[test]
+fn a_borrower_of_the_queue_gets_errors_and_never_waits_for_itself() {
+    on(paths(), |vulkan| {
+        for policy in Policy::all() {
+            let pool = Pool::builder(vulkan).policy(policy).build()?;
+            let dropped = Storage::zeros(&pool, &[4096], DType::U8)?;
+            vulkan.with_queue(|_| {
+                drop(dropped);
+                let zeros = Storage::zeros(&pool, &[4096], DType::U8);
+                assert!(matches!(zeros, Err(Error::Recording(_))), "{policy}: {zeros:?}");
+                assert!(matches!(vulkan.with_queue(drop), Err(Error::Recording(_))));
+            })?;
+            assert_eq!(Storage::from_slice(&pool, &[7u8])?.to_vec::<u8>()?, [7]);
+        }
+        Ok(())
+    });
+}
