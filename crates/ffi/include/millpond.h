@@ -3,8 +3,8 @@
  * Each device has one pool, made at its first use with the settings in MILLPOND_CONF, in the
  * device's primary context, which the CUDA runtime uses too. Any thread may call any function.
  *
- * A program built with this header works with every later library: functions and statuses are only
- * added, and millpond_stats grows only at its end.
+ * A program that follows a release's header and manual keeps working with later libraries, unless
+ * users gain from a break; CHANGELOG.md then gives the upgrade step. All else may change.
  */
 #ifndef MILLPOND_H
 #define MILLPOND_H
