@@ -1,6 +1,6 @@
 //! Why a trace was refused.
 
-use std::fmt;
+use std::{fmt, io};
 
 use crate::Trace;
 
@@ -29,6 +29,9 @@ pub enum InvalidEvent {
     /// The distinct labels take too many bytes.
     #[error("the distinct labels take more than the limit of {} bytes", Trace::MAX_LABEL_BYTES)]
     TooManyLabels,
+    /// The system refused the memory to hold the trace.
+    #[error("the input does not fit within the system's limit on this process's memory")]
+    OutOfMemory,
 }
 
 /// A file that could not be read as a trace: which file, where, and why.
@@ -57,6 +60,18 @@ impl fmt::Display for ReadError {
 pub(crate) struct Fault {
     line: Option<u64>,
     cause: String,
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::anywhere(error)
+    }
+}
+
+impl From<InvalidEvent> for Fault {
+    fn from(error: InvalidEvent) -> Self {
+        Self::anywhere(error)
+    }
 }
 
 impl Fault {

@@ -1,9 +1,11 @@
 //! Another allocator's log, which names blocks by address and may begin mid-run, made into a trace.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
 use std::rc::Rc;
 
 use crate::error::Fault;
+use crate::input::budget::{Budget, Room};
 use crate::{Demand, Event, InvalidEvent, Trace, TraceBuilder};
 
 const MAX_DEVICES: usize = 4096;
@@ -48,12 +50,8 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub(crate) fn push(&mut self, entry: Entry) -> Result<(), Fault> {
-        if self.entries.len() == Trace::MAX_ROWS {
-            return Err(Fault::anywhere(InvalidEvent::TooManyRows));
-        }
-        self.entries.push(entry);
-        Ok(())
+    pub(crate) fn push(&mut self, entry: Entry, budget: &Budget) -> io::Result<()> {
+        budget.push(&mut self.entries, entry)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -66,29 +64,29 @@ impl History {
     }
 
     /// The blocks that predate the log, and the addresses that the log mentions.
-    fn earlier_blocks(&self) -> (Vec<Entry>, HashSet<u64>) {
+    fn earlier_blocks(&self, budget: &Budget) -> io::Result<(Vec<Entry>, HashSet<u64>)> {
         let (mut earlier, mut mentioned) = (Vec::new(), HashSet::new());
         for entry in &self.entries {
             let names_block = matches!(entry.action, Action::Alloc | Action::Free);
+            mentioned.make_room(1)?;
             if names_block && mentioned.insert(entry.address) && entry.action == Action::Free {
                 // Its stack, if it has one, may be that of the free.
-                earlier.push(Entry { label: None, ..entry.clone() });
+                budget.push(&mut earlier, Entry { label: None, ..entry.clone() })?;
             }
         }
-        let untouched = self.live_at_end.iter().filter(|block| !mentioned.contains(&block.address));
-        earlier.extend(untouched.cloned());
-        earlier.sort_by_key(|block| block.address);
-        (earlier, mentioned)
+        for block in self.live_at_end.iter().filter(|block| !mentioned.contains(&block.address)) {
+            budget.push(&mut earlier, block.clone())?;
+        }
+        earlier.sort_unstable_by_key(|block| block.address);
+        Ok((earlier, mentioned))
     }
 
     /// The trace, in which at least `steps` steps end.
-    pub(crate) fn into_trace(self, steps: usize) -> Result<Trace, Fault> {
-        self.build(steps.max(self.steps)).map_err(Fault::anywhere)
-    }
-
-    fn build(&self, steps: usize) -> Result<Trace, InvalidEvent> {
-        let (earlier, mentioned) = self.earlier_blocks();
-        let mut books = Books::default();
+    pub(crate) fn into_trace(self, steps: usize, budget: &Budget) -> Result<Trace, Fault> {
+        let (earlier, mentioned) = self.earlier_blocks(budget)?;
+        let builder = TraceBuilder::new();
+        let mut books =
+            Books { builder, budget, ids: HashMap::new(), next_id: 0, steps: 0, gaps: 0 };
         let unlisted =
             earlier.iter().fold(self.bytes_at_start, |rest, block| rest.saturating_sub(block.size));
         if unlisted > 0 {
@@ -103,10 +101,10 @@ impl History {
             match entry.action {
                 Action::Alloc => books.alloc(Some(entry.address), entry.demand())?,
                 Action::Free => books.free(entry.address)?,
-                Action::Fail => books.builder.push(Event::Fail(entry.demand()))?,
+                Action::Fail => books.push(Event::Fail(entry.demand()))?,
             }
         }
-        books.reach_step(steps)?;
+        books.reach_step(steps.max(self.steps))?;
         for block in &self.live_at_end {
             let lost =
                 mentioned.contains(&block.address) && !books.ids.contains_key(&block.address);
@@ -125,39 +123,46 @@ impl History {
 }
 
 /// Gives each block an id of its own, since addresses come back.
-#[derive(Default)]
-struct Books {
+struct Books<'a> {
     builder: TraceBuilder,
+    budget: &'a Budget,
     ids: HashMap<u64, u64>,
     next_id: u64,
     steps: usize,
     gaps: u64,
 }
 
-impl Books {
-    fn reach_step(&mut self, step: usize) -> Result<(), InvalidEvent> {
+impl Books<'_> {
+    fn push(&mut self, event: Event<'_>) -> Result<(), Fault> {
+        let before = self.builder.bytes();
+        self.builder.push(event)?;
+        Ok(self.budget.keep(self.builder.bytes() - before)?)
+    }
+
+    fn reach_step(&mut self, step: usize) -> Result<(), Fault> {
         while self.steps < step {
-            self.builder.push(Event::Step)?;
+            self.push(Event::Step)?;
             self.steps += 1;
         }
         Ok(())
     }
 
-    fn alloc(&mut self, address: Option<u64>, demand: Demand<'_>) -> Result<(), InvalidEvent> {
+    fn alloc(&mut self, address: Option<u64>, demand: Demand<'_>) -> Result<(), Fault> {
         let id = self.next_id;
         self.next_id += 1;
+        self.ids.make_room(1)?;
         // An address that is handed out again must have been freed unseen.
         if let Some(id) = address.and_then(|address| self.ids.insert(address, id)) {
             self.gaps += 1;
-            self.builder.push(Event::Free { id })?;
+            self.push(Event::Free { id })?;
         }
-        self.builder.push(Event::Alloc { id, demand })
+        self.push(Event::Alloc { id, demand })
     }
 
-    fn free(&mut self, address: u64) -> Result<(), InvalidEvent> {
+    fn free(&mut self, address: u64) -> Result<(), Fault> {
         let id = self.ids.remove(&address);
         self.gaps += u64::from(id.is_none());
-        id.map_or(Ok(()), |id| self.builder.push(Event::Free { id }))
+        id.map_or(Ok(()), |id| self.push(Event::Free { id }))
     }
 }
 
@@ -186,7 +191,7 @@ impl Devices {
     }
 
     /// The trace of the `wanted` device, or else of the busiest.
-    pub(crate) fn into_trace(self, wanted: Option<&str>) -> Result<Trace, Fault> {
+    pub(crate) fn into_trace(self, wanted: Option<&str>, budget: &Budget) -> Result<Trace, Fault> {
         let names = self.histories.keys().map(|&name| spell(name)).collect::<Vec<_>>().join(", ");
         let several = self.histories.len() > 1;
         let wanted = wanted.map(|name| name.trim().to_ascii_lowercase());
@@ -207,7 +212,7 @@ impl Devices {
                 _ => "the file records no memory on any device".to_owned(),
             }));
         };
-        let mut trace = history.into_trace(self.steps)?;
+        let mut trace = history.into_trace(self.steps, budget)?;
         if several && wanted.is_none() {
             let name = spell(name);
             trace
@@ -226,15 +231,17 @@ pub(crate) struct Labels {
 }
 
 impl Labels {
-    pub(crate) fn share(&mut self, label: &str) -> Result<Rc<str>, Fault> {
+    pub(crate) fn share(&mut self, label: &str, budget: &Budget) -> io::Result<Rc<str>> {
         let label = clip(label);
         if let Some(known) = self.known.get(label) {
             return Ok(Rc::clone(known));
         }
         self.bytes += label.len();
         if self.bytes > Trace::MAX_LABEL_BYTES {
-            return Err(Fault::anywhere(InvalidEvent::TooManyLabels));
+            return Err(io::Error::other(InvalidEvent::TooManyLabels));
         }
+        budget.keep(label.len() + 64)?;
+        self.known.make_room(1)?;
         let label = Rc::<str>::from(label);
         self.known.insert(Rc::clone(&label));
         Ok(label)

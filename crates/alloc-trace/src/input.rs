@@ -1,6 +1,9 @@
 //! Opens a trace: tells gzip and the format by content, and bounds what is unpacked.
 
-use std::cell::Cell;
+pub(crate) mod budget;
+#[cfg(test)]
+mod tests;
+
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, ErrorKind, Read};
 use std::path::Path;
@@ -8,6 +11,7 @@ use std::path::Path;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
+use self::budget::Budget;
 use crate::error::Fault;
 use crate::pytorch::{profile, snapshot};
 use crate::{ReadError, Trace};
@@ -17,9 +21,6 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const HEAD_BYTES: u64 = 256;
 
 impl Trace {
-    /// The most bytes that a trace file may hold, once unpacked.
-    pub(crate) const MAX_FILE_BYTES: u64 = 16 << 30;
-
     /// Reads the trace in a file: our CSV, a PyTorch memory snapshot or profile, or an RMM log,
     /// plain or gzipped. Of several devices the busiest is taken; see [`Trace::warnings`].
     ///
@@ -52,28 +53,26 @@ impl Trace {
         name: &str,
         device: Option<&str>,
     ) -> Result<Self, ReadError> {
-        read_any(input, device).map_err(|fault| fault.in_file(name))
+        read_any(input, &Budget::new(), device).map_err(|fault| fault.in_file(name))
     }
 }
 
-fn read_any(input: impl Read, device: Option<&str>) -> Result<Trace, Fault> {
-    let file_bytes = &Cell::new(0);
-    let input = Counted { input, bytes: file_bytes };
-    let mut input = unpack(input, Trace::MAX_FILE_BYTES).map_err(Fault::anywhere)?;
+fn read_any(input: impl Read, budget: &Budget, device: Option<&str>) -> Result<Trace, Fault> {
+    let mut input = unpack(input, budget)?;
     let mut head = Vec::new();
-    input.by_ref().take(HEAD_BYTES).read_to_end(&mut head).map_err(Fault::anywhere)?;
+    input.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
     let whole = head.as_slice().chain(input);
     match head[..] {
-        [0x80, 2..=5, ..] => snapshot::read(BufReader::new(whole), file_bytes, device),
+        [0x80, 2..=5, ..] => snapshot::read(BufReader::new(whole), budget, device),
         [b'P', b'K', 3, 4, ..] => Err(Fault::anywhere(
             "this is a zip archive, such as a workbook or the work of torch.save, and not a trace",
         )),
         _ if is_json(&head) => {
             let mut decoder = DecodeReaderBytesBuilder::new();
-            profile::read(decoder.utf8_passthru(true).strip_bom(true).build(whole), device)
+            profile::read(decoder.utf8_passthru(true).strip_bom(true).build(whole), budget, device)
         }
         _ => {
-            let mut trace = crate::csv::read(whole)?;
+            let mut trace = crate::csv::read(whole, budget)?;
             if device.is_some() {
                 trace.warnings.push("the file names no devices, so all of it is read".to_owned());
             }
@@ -85,12 +84,15 @@ fn read_any(input: impl Read, device: Option<&str>) -> Result<Trace, Fault> {
 /// Counts the bytes of the file itself, before any unpacking.
 struct Counted<'a, R> {
     input: R,
-    bytes: &'a Cell<u64>,
+    gzipped: bool,
+    budget: &'a Budget,
 }
 
 impl<R: Read> Read for Counted<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.input.read(buffer).inspect(|&count| self.bytes.update(|sum| sum + count as u64))
+        let count = self.input.read(buffer)?;
+        self.budget.supply(count, self.gzipped)?;
+        Ok(count)
     }
 }
 
@@ -104,22 +106,24 @@ fn is_json(head: &[u8]) -> bool {
     )
 }
 
-pub(crate) fn unpack<'a>(mut input: impl Read + 'a, limit: u64) -> io::Result<Unpacked<'a>> {
+pub(crate) fn unpack<'a>(
+    mut input: impl Read + 'a,
+    budget: &'a Budget,
+) -> io::Result<Unpacked<'a>> {
     let mut magic = Vec::new();
     input.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(&mut magic)?;
     let gzipped = magic == GZIP_MAGIC;
-    let whole = Cursor::new(magic).chain(input);
+    let whole = Counted { input: Cursor::new(magic).chain(input), gzipped, budget };
     let bytes: Box<dyn Read> =
         if gzipped { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) };
-    Ok(Unpacked { bytes, gzipped, limit, total: 0 })
+    Ok(Unpacked { bytes, gzipped, budget })
 }
 
 /// A file's content, with errors in a user's words.
 pub(crate) struct Unpacked<'a> {
     bytes: Box<dyn Read + 'a>,
     gzipped: bool,
-    limit: u64,
-    total: u64,
+    budget: &'a Budget,
 }
 
 impl Read for Unpacked<'_> {
@@ -133,23 +137,7 @@ impl Read for Unpacked<'_> {
             }
             _ => error,
         })?;
-        self.total += count as u64;
-        if self.total > self.limit {
-            let limit = self.limit;
-            return Err(io::Error::other(format!("the file passes the limit of {limit} bytes")));
-        }
+        self.budget.unpack(count)?;
         Ok(count)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn endless_input_is_refused_at_the_limit() {
-        let mut input = unpack(io::repeat(b'x'), 100_000).unwrap();
-        let error = io::copy(&mut input, &mut io::sink()).unwrap_err();
-        assert!(error.to_string().contains("limit of 100000 bytes"));
     }
 }

@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::input::budget::Room;
 use crate::{Demand, Event, InvalidEvent};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -217,10 +218,12 @@ impl TraceBuilder {
         if self.trace.rows.len() == Trace::MAX_ROWS {
             return Err(InvalidEvent::TooManyRows);
         }
+        make_room(&mut self.trace.rows)?;
         let bare = |op, size| Row { size, slot: 0, style: [0; 3], op };
         let row = match event {
             Event::Alloc { id, demand } => self.alloc(id, demand)?,
             Event::Free { id } => {
+                make_room(&mut self.free_slots)?;
                 let born = self.live.remove(&id).ok_or(InvalidEvent::NotLive(id))?;
                 let born = self.trace.rows[born as usize];
                 self.live_bytes -= born.size;
@@ -252,6 +255,19 @@ impl TraceBuilder {
         self.trace
     }
 
+    /// About how much memory it has taken. This never falls.
+    pub(crate) fn bytes(&self) -> usize {
+        /// What the tables spend on a live block or on a style.
+        const ENTRY: usize = 64;
+
+        let trace = &self.trace;
+        size_of_val(&trace.rows[..])
+            + size_of_val(&trace.ids[..])
+            + size_of_val(&trace.line_jumps[..])
+            + (trace.slots + 2 * trace.styles.len()) * ENTRY
+            + self.label_bytes
+    }
+
     /// The streams named so far.
     pub(crate) fn streams(&self) -> &[u64] {
         &self.trace.streams
@@ -263,6 +279,7 @@ impl TraceBuilder {
         self.push(event)?;
         let expected = self.trace.line_jumps.last().map(|&(from, at)| at + (row - from) as u64);
         if expected != Some(line) {
+            make_room(&mut self.trace.line_jumps)?;
             self.trace.line_jumps.push((row, line));
         }
         Ok(())
@@ -271,6 +288,8 @@ impl TraceBuilder {
     fn alloc(&mut self, id: u64, demand: Demand<'_>) -> Result<Row, InvalidEvent> {
         let size = demand.size;
         let style = self.style(demand)?;
+        make_room(&mut self.live)?;
+        make_room(&mut self.trace.ids)?;
         let Entry::Vacant(entry) = self.live.entry(id) else {
             return Err(InvalidEvent::RepeatedId(id));
         };
@@ -299,6 +318,8 @@ impl TraceBuilder {
             align: demand.align,
             long_lived: demand.long_lived,
         };
+        make_room(&mut self.styles)?;
+        make_room(&mut self.trace.styles)?;
         let next = self.trace.styles.len();
         let index = match self.styles.entry(style) {
             Entry::Occupied(known) => *known.get(),
@@ -335,12 +356,19 @@ impl TraceBuilder {
         if bytes > Trace::MAX_LABEL_BYTES {
             return Err(InvalidEvent::TooManyLabels);
         }
+        make_room(&mut self.labels)?;
+        make_room(&mut self.trace.labels)?;
         self.label_bytes = bytes;
         let (index, label) = (self.trace.labels.len(), Arc::<str>::from(label));
         self.labels.insert(Arc::clone(&label), index);
         self.trace.labels.push(label);
         Ok(index)
     }
+}
+
+#[inline]
+fn make_room(table: &mut impl Room) -> Result<(), InvalidEvent> {
+    table.make_room(1).map_err(|_| InvalidEvent::OutOfMemory)
 }
 
 impl Op {

@@ -171,8 +171,8 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 fn a_small_gzipped_pickle_cannot_take_much_memory() {
     let start = b"\x80\x04}\x8c\x0ddevice_traces]](}(\
         \x8c\x06action\x8c\x03oom\x8c\x04sizeK\x01u";
-    // One record two million times over; and four million empty lists.
-    for filling in [b"2".repeat(2 << 20), b"]0".repeat(4 << 20)] {
+    // One record four million times over; and six million empty lists.
+    for filling in [b"2".repeat(4 << 20), b"]0".repeat(6 << 20)] {
         let packed = gzip(&[&start[..], &filling, b"eas."].concat());
         assert!(packed.len() < 16 << 10);
         assert_refused(&packed[..], "unpack it first");

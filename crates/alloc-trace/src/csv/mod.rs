@@ -15,14 +15,15 @@ pub(crate) use write::CsvWriter;
 
 use crate::Trace;
 use crate::error::Fault;
+use crate::input::budget::Budget;
 
 /// Every column, in the order that we write them.
 const COLUMNS: [&str; 7] = ["op", "id", "size", "stream", "label", "align", "long_lived"];
 
 /// Reads a trace of ours or an RMM log, whichever the header says.
-pub(crate) fn read(input: impl std::io::Read) -> Result<Trace, Fault> {
-    match Table::open(input, &[&COLUMNS[..3], &rmm::REQUIRED])? {
-        (0, table) => read::read(table),
-        (_, table) => rmm::read(table),
+pub(crate) fn read(input: impl std::io::Read, budget: &Budget) -> Result<Trace, Fault> {
+    match Table::open(input, budget, &[&COLUMNS[..3], &rmm::REQUIRED])? {
+        (0, table) => read::read(table, budget),
+        (_, table) => rmm::read(table, budget),
     }
 }

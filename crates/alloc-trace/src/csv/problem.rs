@@ -3,15 +3,16 @@
 use std::io::{self, Read, Write};
 use std::ops::Range;
 
-use csv::StringRecord;
-
 use super::cell;
 use super::table::{Cells, Table};
+use crate::ReadError;
 use crate::error::Fault;
+use crate::input::budget::{Budget, Room};
 use crate::input::unpack;
-use crate::{ReadError, Trace};
 
 const MAX_BUFFERS: usize = 10_000_000;
+/// Ends a stored cell. UTF-8 never has this byte.
+const CELL_END: u8 = 0xff;
 /// Pairs of columns that mark the header of a problem, even of one that lacks a third.
 const MARKS: [[&str; 2]; 5] = [
     ["lower", "size"],
@@ -37,8 +38,10 @@ pub struct Lifetime {
 #[derive(Clone, Debug)]
 pub struct PackingProblem {
     lifetimes: Vec<Lifetime>,
-    /// The header, then a row for each lifetime, all without any `offset` column.
-    rows: Vec<StringRecord>,
+    /// The columns' names; `None` for one that is not written back.
+    names: Vec<Option<String>>,
+    /// Every cell of every row, as it is written back.
+    cells: Vec<u8>,
 }
 
 impl PackingProblem {
@@ -52,15 +55,16 @@ impl PackingProblem {
     /// # Errors
     ///
     /// If the input cannot be read, is malformed or passes a limit.
-    pub fn read(mut input: impl Read, name: &str) -> Result<Self, ReadError> {
-        let mut read = || {
-            let mut head = Vec::new();
-            input.by_ref().take(1 << 20).read_to_end(&mut head).map_err(Fault::anywhere)?;
-            let marks = marks_in(&head).unwrap_or(MARKS[0]);
-            let text = unpack(head.as_slice().chain(&mut input), Trace::MAX_FILE_BYTES);
-            Self::from_table(Table::open(text.map_err(Fault::anywhere)?, &[&marks])?.1)
-        };
-        read().map_err(|fault| fault.in_file(name))
+    pub fn read(input: impl Read, name: &str) -> Result<Self, ReadError> {
+        Self::read_within(input, &Budget::new()).map_err(|fault| fault.in_file(name))
+    }
+
+    pub(crate) fn read_within(mut input: impl Read, budget: &Budget) -> Result<Self, Fault> {
+        let mut head = Vec::new();
+        input.by_ref().take(1 << 20).read_to_end(&mut head)?;
+        let marks = marks_in(&head).unwrap_or(MARKS[0]);
+        let text = unpack(head.as_slice().chain(input), budget)?;
+        Self::from_table(Table::open(text, budget, &[&marks])?.1, budget)
     }
 
     /// Its buffers, in the order of the file.
@@ -78,37 +82,58 @@ impl PackingProblem {
             return Err(io::Error::other("there must be one offset for each buffer"));
         }
         let mut writer = csv::Writer::from_writer(output);
-        let column = ["offset".to_owned()].into_iter().chain(offsets.iter().map(u64::to_string));
-        for (row, last) in self.rows.iter().zip(column) {
-            writer.write_record(row.iter().chain([last.as_str()]))?;
+        writer.write_record(self.names.iter().flatten().map(String::as_str).chain(["offset"]))?;
+        let mut cells = self.cells.split(|&byte| byte == CELL_END);
+        for offset in offsets {
+            for (_, cell) in self.names.iter().zip(&mut cells).filter(|(name, _)| name.is_some()) {
+                writer.write_field(cell)?;
+            }
+            writer.write_record([offset.to_string()])?;
         }
         writer.flush()
     }
 
-    fn from_table(mut table: Table<'_>) -> Result<Self, Fault> {
+    fn from_table(mut table: Table<'_>, budget: &Budget) -> Result<Self, Fault> {
         let columns = Columns::find(&table)?;
         let names = table.names().to_vec();
-        let is_kept = |&column: &usize| !["offset", ""].contains(&names[column].as_str());
-        let kept: Vec<usize> = (0..names.len()).filter(is_kept).collect();
-        let header = kept.iter().map(|&column| &names[column]).collect();
-        let mut problem = Self { lifetimes: Vec::new(), rows: vec![header] };
+        let kept: Vec<usize> = (0..names.len()).filter(|&at| names[at] != "offset").collect();
+        let header = kept.iter().map(|&at| Some(names[at].clone()).filter(|name| !name.is_empty()));
+        let mut problem =
+            Self { lifetimes: Vec::new(), names: header.collect(), cells: Vec::new() };
         while let Some(row) = table.next_row()? {
             if problem.lifetimes.len() == MAX_BUFFERS {
                 return Err(Fault::at(row.line, format!("more than {MAX_BUFFERS} buffers")));
             }
             let lifetime = columns.lifetime(&row, &names);
-            problem.lifetimes.push(lifetime.map_err(|cause| Fault::at(row.line, cause))?);
+            let lifetime = lifetime.map_err(|cause| Fault::at(row.line, cause))?;
             let cells = kept.iter().map(|&column| columns.plain(&row, column));
-            problem.rows.push(cells.collect());
+            problem.push(lifetime, cells, budget).map_err(|cause| Fault::at(row.line, cause))?;
         }
         Ok(problem)
+    }
+
+    fn push(
+        &mut self,
+        lifetime: Lifetime,
+        cells: impl Iterator<Item = String>,
+        budget: &Budget,
+    ) -> io::Result<()> {
+        for cell in cells {
+            // An empty cell counts too, or short rows under a wide header would run on.
+            budget.keep(cell.len() + 8)?;
+            self.cells.make_room(cell.len() + 1)?;
+            self.cells.extend_from_slice(cell.as_bytes());
+            self.cells.push(CELL_END);
+        }
+        budget.push(&mut self.lifetimes, lifetime)
     }
 }
 
 fn marks_in(head: &[u8]) -> Option<[&'static str; 2]> {
     MARKS.into_iter().find(|marks| {
-        let text = unpack(head, Trace::MAX_FILE_BYTES).ok();
-        let table = text.and_then(|text| Table::open(text, &[marks]).ok());
+        let budget = &Budget::new();
+        let text = unpack(head, budget).ok();
+        let table = text.and_then(|text| Table::open(text, budget, &[marks]).ok());
         table.is_some_and(|(_, table)| matches!(table.column("op"), Ok(None)))
     })
 }

@@ -3,9 +3,10 @@
 use super::table::{Cells, Table};
 use super::{COLUMNS, cell, cut, formula};
 use crate::error::Fault;
+use crate::input::budget::Budget;
 use crate::{Demand, Event, Trace, TraceBuilder};
 
-pub(super) fn read(mut table: Table<'_>) -> Result<Trace, Fault> {
+pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault> {
     let [op, id, size, stream, label, align, long_lived] = COLUMNS.map(|name| table.column(name));
     let columns = Columns {
         op: op?,
@@ -27,7 +28,9 @@ pub(super) fn read(mut table: Table<'_>) -> Result<Trace, Fault> {
         let event = columns
             .event(&row, formula::unescape(&label))
             .map_err(|cause| Fault::at(row.line, cause))?;
+        let before = builder.bytes();
         builder.push_line(row.line, event).map_err(|cause| Fault::at(row.line, cause))?;
+        budget.keep(builder.bytes() - before).map_err(|cause| Fault::at(row.line, cause))?;
     }
     let mut trace = builder.finish();
     trace.warnings.extend(warning);

@@ -4,13 +4,14 @@ use std::collections::{HashMap, HashSet};
 
 use super::table::{Cells, Table};
 use super::{cell, cut};
-use crate::Trace;
 use crate::error::Fault;
 use crate::history::{Action, Entry, History};
+use crate::input::budget::{Budget, Room};
+use crate::{InvalidEvent, Trace};
 
 pub(super) const REQUIRED: [&str; 3] = ["action", "pointer", "size"];
 
-pub(super) fn read(mut table: Table<'_>) -> Result<Trace, Fault> {
+pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault> {
     let [action, pointer, size, stream] =
         ["action", "pointer", "size", "stream"].map(|name| table.column(name));
     let columns = Columns { action: action?, pointer: pointer?, size: size?, stream: stream? };
@@ -33,15 +34,20 @@ pub(super) fn read(mut table: Table<'_>) -> Result<Trace, Fault> {
                 continue;
             }
             let allocates = entry.action == Action::Alloc;
+            is_live.make_room(1)?;
             if is_live.insert(entry.address, allocates) == Some(allocates) {
                 let what = if allocates { "allocated while still live" } else { "freed twice" };
                 return Err(Fault::at(row.line, format!("pointer {:#x} is {what}", entry.address)));
             }
         }
         streams.insert(entry.stream);
-        history.push(entry)?;
+        if streams.len() > Trace::MAX_STREAMS {
+            return Err(Fault::at(row.line, InvalidEvent::TooManyStreams));
+        }
+        history.push(entry, budget).map_err(|cause| Fault::at(row.line, cause))?;
     }
-    let mut trace = history.into_trace(0)?;
+    drop(is_live);
+    let mut trace = history.into_trace(0, budget)?;
     trace.warnings.extend(warning);
     Ok(trace)
 }

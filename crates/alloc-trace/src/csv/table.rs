@@ -8,6 +8,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::cell;
 use crate::error::Fault;
+use crate::input::budget::Budget;
 
 const MAX_ROW_BYTES: usize = 1 << 20;
 const MAX_LINES_ABOVE_HEADER: u64 = 100;
@@ -17,6 +18,7 @@ const SEPARATORS: [u8; 4] = *b",;\t|";
 /// A CSV file, read up to its header.
 pub(super) struct Table<'a> {
     reader: csv::Reader<BufReader<Text<'a>>>,
+    budget: &'a Budget,
     /// The header's names, in lower case with `_` between words.
     names: Vec<String>,
     header_line: u64,
@@ -54,12 +56,17 @@ impl Cells<'_> {
 
 impl<'a> Table<'a> {
     /// Finds the header: the first line that has all the names of one of the `kinds`. Says which.
-    pub(super) fn open(input: impl Read + 'a, kinds: &[&[&str]]) -> Result<(usize, Self), Fault> {
+    pub(super) fn open(
+        input: impl Read + 'a,
+        budget: &'a Budget,
+        kinds: &[&[&str]],
+    ) -> Result<(usize, Self), Fault> {
         let decoded =
             DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
         let mut text = BufReader::with_capacity(BUFFER_BYTES, Text::new(Box::new(decoded)));
         let mut near_miss = None;
         let mut line = Vec::new();
+        let mut bytes_above = 0;
         for header_line in 1..=MAX_LINES_ABOVE_HEADER + 1 {
             line.clear();
             text.get_mut().row_bytes = 0;
@@ -80,7 +87,8 @@ impl<'a> Table<'a> {
                         let record = ByteRecord::new();
                         let size_column =
                             names.iter().position(|name| name == "size" && separator == b',');
-                        let table = Self { reader, names, header_line, size_column, record };
+                        let table =
+                            Self { reader, budget, names, header_line, size_column, record };
                         return Ok((kind, table));
                     }
                     [name] if near_miss.is_none() => {
@@ -92,11 +100,21 @@ impl<'a> Table<'a> {
                     _ => {}
                 }
             }
+            bytes_above += line.len();
+            if bytes_above > MAX_ROW_BYTES {
+                break;
+            }
         }
         Err(near_miss.unwrap_or_else(|| {
             let expected: Vec<_> = kinds.iter().map(|names| names.join(",")).collect();
             let expected = expected.join(" or ");
-            Fault::at(1, format!("no header found: expected CSV with the columns {expected}"))
+            Fault::at(
+                1,
+                format!(
+                    "no header found within the limit of {MAX_LINES_ABOVE_HEADER} lines or 1 MiB: \
+                 expected CSV with the columns {expected}"
+                ),
+            )
         }))
     }
 
@@ -132,8 +150,11 @@ impl<'a> Table<'a> {
             } else if text.ended {
                 return Err(Fault::at(line + 1, "a quote is opened and never closed"));
             }
+            // Each row and each cell takes time, however little it holds.
+            self.budget.work(8 * self.record.len().saturating_sub(16));
             let is_blank = |cell| cell::trim(cell).is_empty();
             if self.record.iter().all(is_blank) || self.is_comment() {
+                self.budget.work(64);
                 continue;
             }
             let (cells, columns) = (self.record.len(), self.names.len());

@@ -7,6 +7,7 @@ use super::LABEL_FILE;
 use super::pickle::{Pickle, Value};
 use crate::error::Fault;
 use crate::history::{Labels, clip};
+use crate::input::budget::{Budget, Room};
 
 /// How much a frame tells. Of the best frames in a stack, the innermost becomes the label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,14 +55,18 @@ fn describe(file: &str, line: i128, function: &str) -> Option<(Rank, String)> {
 type Choice = Option<(Rank, Rc<str>)>;
 
 /// Labels a snapshot's stacks, looking at each shared stack and frame only once.
-#[derive(Default)]
-pub(super) struct Stacks {
+pub(super) struct Stacks<'a> {
+    budget: &'a Budget,
     labels: Labels,
     stacks: HashMap<Value, Option<Rc<str>>>,
     frames: HashMap<Value, Choice>,
 }
 
-impl Stacks {
+impl<'a> Stacks<'a> {
+    pub(super) fn new(budget: &'a Budget) -> Self {
+        Self { budget, labels: Labels::default(), stacks: HashMap::new(), frames: HashMap::new() }
+    }
+
     pub(super) fn label(
         &mut self,
         pickle: &Pickle,
@@ -79,6 +84,7 @@ impl Stacks {
             }
         }
         let label = best.map(|(_, label)| label);
+        self.stacks.make_room(1)?;
         self.stacks.insert(stack, label.clone());
         Ok(label)
     }
@@ -91,9 +97,10 @@ impl Stacks {
         let line = record.get("line").and_then(|line| pickle.number(line)).unwrap_or(0);
         let choice = match describe(clip(record.text("filename")), line, clip(record.text("name")))
         {
-            Some((rank, label)) => Some((rank, self.labels.share(&label)?)),
+            Some((rank, label)) => Some((rank, self.labels.share(&label, self.budget)?)),
             None => None,
         };
+        self.frames.make_room(1)?;
         self.frames.insert(frame, choice.clone());
         Ok(choice)
     }

@@ -1,10 +1,10 @@
 //! PyTorch's files: memory snapshots, which we read and write, and profiles.
 
-mod budget;
 mod frames;
 mod layout;
 mod pickle;
 pub(crate) mod profile;
+mod scalar;
 pub(crate) mod snapshot;
 mod write;
 

@@ -8,8 +8,8 @@
 
 use std::io::{self, BufRead, ErrorKind};
 
-use super::budget::Budget;
 use crate::error::Fault;
+use crate::input::budget::{Budget, Room};
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 const MAX_OPEN_MARKS: usize = 128;
@@ -60,10 +60,7 @@ pub(super) struct Pickle {
 
 impl Pickle {
     /// Returns the tables and the outermost value.
-    pub(super) fn read(
-        input: impl BufRead,
-        budget: &mut Budget<'_>,
-    ) -> Result<(Self, Value), Fault> {
+    pub(super) fn read(input: impl BufRead, budget: &Budget) -> Result<(Self, Value), Fault> {
         let mut machine = Machine {
             input,
             pickle: Self::default(),
@@ -78,7 +75,7 @@ impl Pickle {
             _ => Fault::anywhere(format!("byte {}: {error}", machine.offset)),
         })?;
         // A gzip's checksum comes last.
-        io::copy(&mut machine.input, &mut io::sink()).map_err(Fault::anywhere)?;
+        io::copy(&mut machine.input, &mut io::sink())?;
         Ok((machine.pickle, root))
     }
 
@@ -154,13 +151,13 @@ impl<'a> Record<'a> {
     }
 }
 
-struct Machine<'a, 'f, R> {
+struct Machine<'a, R> {
     input: R,
     pickle: Pickle,
     stack: Vec<Value>,
     marks: Vec<usize>,
     memo: Vec<Option<Value>>,
-    budget: &'a mut Budget<'f>,
+    budget: &'a Budget,
     offset: u64,
 }
 
@@ -172,10 +169,11 @@ fn beyond(limit: &str) -> io::Error {
     io::Error::other(format!("the pickle passes the limit of {limit}"))
 }
 
-impl<R: BufRead> Machine<'_, '_, R> {
+impl<R: BufRead> Machine<'_, R> {
     fn run(&mut self) -> io::Result<Value> {
         loop {
             let opcode = self.unsigned(1)? as u8;
+            self.budget.work(4);
             if opcode == op::STOP {
                 return self.top();
             }
@@ -183,6 +181,7 @@ impl<R: BufRead> Machine<'_, '_, R> {
                 if self.stack.len() == MAX_STACK {
                     return Err(beyond("16 million pending values"));
                 }
+                self.stack.make_room(1)?;
                 self.stack.push(value);
             }
         }
@@ -289,15 +288,14 @@ impl<R: BufRead> Machine<'_, '_, R> {
         let mut wide = [if negative { 0xff } else { 0 }; 16];
         let Some(low) = wide.get_mut(..bytes.len()) else { return Ok(Value::Other) };
         low.copy_from_slice(&bytes);
-        self.budget.spend(size_of::<i128>())?;
-        self.pickle.numbers.push(i128::from_le_bytes(wide));
+        self.budget.push(&mut self.pickle.numbers, i128::from_le_bytes(wide))?;
         Ok(Value::Number(self.pickle.numbers.len() as u32 - 1))
     }
 
     fn text(&mut self, width: usize) -> io::Result<Value> {
         let text = Box::<str>::from(String::from_utf8_lossy(&self.bytes(width)?));
-        self.budget.spend(size_of::<Box<str>>() + HEAP_OVERHEAD + text.len())?;
-        self.pickle.texts.push(text);
+        self.budget.keep(HEAP_OVERHEAD + text.len())?;
+        self.budget.push(&mut self.pickle.texts, text)?;
         Ok(Value::Text(self.pickle.texts.len() as u32 - 1))
     }
 
@@ -319,21 +317,28 @@ impl<R: BufRead> Machine<'_, '_, R> {
     /// Moves the stack's values from `from` on into a new container.
     fn container(&mut self, from: usize) -> io::Result<u32> {
         let items = size_of_val(&self.stack[from..]);
-        self.budget.spend(size_of::<Vec<Value>>() + HEAP_OVERHEAD + items)?;
-        self.pickle.containers.push(self.stack.drain(from..).collect());
+        self.budget.keep(HEAP_OVERHEAD + items)?;
+        let mut container = Vec::new();
+        container.make_room(self.stack.len() - from)?;
+        container.extend(self.stack.drain(from..));
+        self.budget.push(&mut self.pickle.containers, container)?;
         Ok(self.pickle.containers.len() as u32 - 1)
     }
 
     /// Moves the stack's values from `from` on into the container beneath them.
     fn extend(&mut self, from: usize, pairs: bool) -> io::Result<()> {
         let count = self.stack.len() - from;
-        self.budget.spend(count * size_of::<Value>())?;
+        if count > 0 {
+            self.budget.keep(count * size_of::<Value>())?;
+        }
         let index = match self.stack[self.last(count + 1)?] {
             Value::List(index) if !pairs => index,
             Value::Dict(index) if pairs && count.is_multiple_of(2) => index,
             _ => return Err(damaged("items are added to a value that cannot hold them")),
         };
-        self.pickle.containers[index as usize].extend(self.stack.drain(from..));
+        let container = &mut self.pickle.containers[index as usize];
+        container.make_room(count)?;
+        container.extend(self.stack.drain(from..));
         Ok(())
     }
 
@@ -342,7 +347,8 @@ impl<R: BufRead> Machine<'_, '_, R> {
             if index as u64 > self.offset + MAX_MEMO_GAP as u64 {
                 return Err(damaged("a memo index is out of sequence"));
             }
-            self.budget.spend((gap + 1) * size_of::<Value>())?;
+            self.budget.keep((gap + 1) * size_of::<Value>())?;
+            self.memo.make_room(gap + 1)?;
             self.memo.resize(index + 1, None);
         }
         self.memo[index] = Some(self.top()?);

@@ -11,15 +11,27 @@ use serde_json::Value;
 
 use super::STEP;
 use super::frames::{Rank, file_name, rank_file};
+use super::scalar::Scalar;
+use crate::Trace;
 use crate::error::Fault;
 use crate::history::{Action, DeviceName, Devices, Entry, Labels};
-use crate::{InvalidEvent, Trace};
+use crate::input::budget::{Budget, Room};
 
 const MAX_NESTING: usize = 128;
 const MAX_EVENT_BYTES: usize = 16 << 20;
 
-pub(crate) fn read(input: impl Read, device: Option<&str>) -> Result<Trace, Fault> {
-    let mut profile = Profile::default();
+pub(crate) fn read(
+    input: impl Read,
+    budget: &Budget,
+    device: Option<&str>,
+) -> Result<Trace, Fault> {
+    let mut profile = Profile {
+        budget,
+        changes: Vec::new(),
+        calls: HashMap::new(),
+        step_ends: Vec::new(),
+        labels: Labels::default(),
+    };
     let bounded = Bounded { input, depth: 0, run: 0, in_string: false, escaped: false };
     let mut json = serde_json::Deserializer::from_reader(BufReader::new(bounded));
     (&mut profile).deserialize(&mut json).and_then(|()| json.end()).map_err(|error| {
@@ -31,19 +43,19 @@ pub(crate) fn read(input: impl Read, device: Option<&str>) -> Result<Trace, Faul
             "the JSON has no `[memory]` events; run torch.profiler with profile_memory=True",
         ));
     }
-    profile.into_devices()?.into_trace(device)
+    profile.into_devices()?.into_trace(device, budget)
 }
 
 /// Any event. Other tools' events may put anything in these fields, so types are checked late.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "a trace event")]
 struct RawEvent {
-    name: Value,
-    cat: Value,
-    pid: Value,
-    tid: Value,
-    ts: Value,
-    dur: Value,
+    name: Scalar,
+    cat: Scalar,
+    pid: Scalar,
+    tid: Scalar,
+    ts: Scalar,
+    dur: Scalar,
     args: Option<RawArgs>,
 }
 
@@ -51,17 +63,17 @@ struct RawEvent {
 #[serde(default, expecting = "an event's args")]
 struct RawArgs {
     #[serde(rename = "Addr")]
-    address: Value,
+    address: Scalar,
     #[serde(rename = "Bytes")]
-    bytes: Value,
+    bytes: Scalar,
     #[serde(rename = "Device Type")]
-    kind: Value,
+    kind: Scalar,
     #[serde(rename = "Device Id")]
-    index: Value,
+    index: Scalar,
     #[serde(rename = "Total Allocated")]
-    allocated: Value,
+    allocated: Scalar,
     #[serde(rename = "Total Reserved")]
-    reserved: Value,
+    reserved: Scalar,
 }
 
 fn time(value: &Value) -> Option<f64> {
@@ -73,6 +85,8 @@ type Thread = (Option<i64>, Option<i64>);
 
 struct Change {
     time: f64,
+    /// Its place in the file, which breaks ties: a stable sort would abort if refused memory.
+    order: usize,
     thread: Thread,
     device: DeviceName,
     entry: Entry,
@@ -85,6 +99,7 @@ struct Change {
 struct Call {
     start: f64,
     end: f64,
+    order: usize,
     rank: Rank,
     label: Rc<str>,
 }
@@ -98,7 +113,7 @@ struct Calls {
 
 impl Calls {
     /// The label at `now`, which never goes back.
-    fn label_at(&mut self, now: f64) -> Option<Rc<str>> {
+    fn label_at(&mut self, now: f64) -> io::Result<Option<Rc<str>>> {
         while let Some(mut call) = self.waiting.pop_if(|call| call.start <= now) {
             while self.open.pop_if(|outer| outer.end <= call.start).is_some() {}
             // The outermost operator is the one that the program called.
@@ -106,33 +121,31 @@ impl Calls {
             if let Some(outer) = self.open.last().filter(tells_more) {
                 (call.rank, call.label) = (outer.rank, Rc::clone(&outer.label));
             }
+            self.open.make_room(1)?;
             self.open.push(call);
         }
         while self.open.pop_if(|call| call.end < now).is_some() {}
-        self.open.last().map(|call| Rc::clone(&call.label))
+        Ok(self.open.last().map(|call| Rc::clone(&call.label)))
     }
 }
 
-#[derive(Default)]
-struct Profile {
+struct Profile<'a> {
+    budget: &'a Budget,
     changes: Vec<Change>,
     calls: HashMap<Thread, Calls>,
     step_ends: Vec<f64>,
     labels: Labels,
-    events: usize,
 }
 
-impl Profile {
-    fn add(&mut self, event: RawEvent) -> Result<(), String> {
-        self.events += 1;
-        if self.events > Trace::MAX_ROWS {
-            return Err(InvalidEvent::TooManyRows.to_string());
-        }
+impl Profile<'_> {
+    fn add(&mut self, event: RawEvent) -> io::Result<()> {
+        // Even an empty event takes time.
+        self.budget.work(64);
         let (name, category) = (event.name.as_str().unwrap_or(""), event.cat.as_str());
         let thread = (event.pid.as_i64(), event.tid.as_i64());
         if name == "[memory]" || name == "[OutOfMemory]" {
-            self.changes.push(change(&event, thread, name != "[memory]")?);
-            return Ok(());
+            let change = change(&event, thread, self.changes.len(), name != "[memory]");
+            return self.budget.push(&mut self.changes, change.map_err(io::Error::other)?);
         }
         let (Some(start), Some(length)) = (time(&event.ts), time(&event.dur)) else {
             return Ok(());
@@ -141,8 +154,7 @@ impl Profile {
             // The GPU's timeline repeats the annotations.
             (Some("gpu_user_annotation"), _) => return Ok(()),
             _ if name.starts_with(STEP) => {
-                self.step_ends.push(start + length);
-                return Ok(());
+                return self.budget.push(&mut self.step_ends, start + length);
             }
             (Some("python_function"), Some((path, rest))) => {
                 (rank_file(path), format!("{}.py:{}", file_name(path), rest.replacen("):", "", 1)))
@@ -155,21 +167,29 @@ impl Profile {
             },
             _ => return Ok(()),
         };
-        let label =
-            self.labels.share(&label).map_err(|_| InvalidEvent::TooManyLabels.to_string())?;
-        let call = Call { start, end: start + length, rank, label };
-        self.calls.entry(thread).or_default().waiting.push(call);
-        Ok(())
+        let label = self.labels.share(&label, self.budget)?;
+        if !self.calls.contains_key(&thread) {
+            self.budget.keep(size_of::<(Thread, Calls, [Call; 4])>())?;
+            self.calls.make_room(1)?;
+        }
+        let waiting = &mut self.calls.entry(thread).or_default().waiting;
+        let call = Call { start, end: start + length, order: waiting.len(), rank, label };
+        self.budget.push(waiting, call)
     }
 
     fn into_devices(mut self) -> Result<Devices, Fault> {
-        self.changes.sort_by(|a, b| a.time.total_cmp(&b.time));
-        self.step_ends.sort_by(f64::total_cmp);
+        self.changes.sort_unstable_by(|a, b| a.time.total_cmp(&b.time).then(a.order.cmp(&b.order)));
+        self.step_ends.sort_unstable_by(f64::total_cmp);
         for calls in self.calls.values_mut() {
-            calls.waiting.sort_by(|a, b| b.start.total_cmp(&a.start).then(a.end.total_cmp(&b.end)));
+            calls.waiting.sort_unstable_by(|a, b| {
+                b.start
+                    .total_cmp(&a.start)
+                    .then(a.end.total_cmp(&b.end))
+                    .then(a.order.cmp(&b.order))
+            });
         }
         let mut devices = Devices::default();
-        for Change { time, thread, device, mut entry, allocated, reserved } in self.changes {
+        for Change { time, thread, device, mut entry, allocated, reserved, .. } in self.changes {
             let history = devices.history(device)?;
             if history.is_empty() {
                 history.bytes_at_start = allocated.map_or(0, |after| match entry.action {
@@ -179,16 +199,18 @@ impl Profile {
                 });
             }
             history.peak_reserved = history.peak_reserved.max(reserved);
-            entry.label = self.calls.get_mut(&thread).and_then(|calls| calls.label_at(time));
-            history
-                .push(Entry { step: self.step_ends.partition_point(|&end| end < time), ..entry })?;
+            if let Some(calls) = self.calls.get_mut(&thread) {
+                entry.label = calls.label_at(time)?;
+            }
+            entry.step = self.step_ends.partition_point(|&end| end < time);
+            history.push(entry, self.budget)?;
         }
         devices.steps = self.step_ends.len();
         Ok(devices)
     }
 }
 
-fn change(event: &RawEvent, thread: Thread, failed: bool) -> Result<Change, String> {
+fn change(event: &RawEvent, thread: Thread, order: usize, failed: bool) -> Result<Change, String> {
     let lacks = |field| format!("a memory event has no valid `{field}`");
     let args = event.args.as_ref().ok_or_else(|| lacks("args"))?;
     let bytes = args.bytes.as_i64().ok_or_else(|| lacks("Bytes"))?;
@@ -210,6 +232,7 @@ fn change(event: &RawEvent, thread: Thread, failed: bool) -> Result<Change, Stri
     let address = address.ok_or_else(|| lacks("Addr"))?;
     Ok(Change {
         time: time(&event.ts).ok_or_else(|| lacks("ts"))?,
+        order,
         thread,
         device: (kind, args.index.as_u64().filter(|_| kind != "cpu")),
         entry: Entry { action, address, size: bytes.unsigned_abs(), ..Entry::default() },
@@ -218,7 +241,7 @@ fn change(event: &RawEvent, thread: Thread, failed: bool) -> Result<Change, Stri
     })
 }
 
-impl<'de> DeserializeSeed<'de> for &mut Profile {
+impl<'de> DeserializeSeed<'de> for &mut Profile<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
@@ -226,7 +249,7 @@ impl<'de> DeserializeSeed<'de> for &mut Profile {
     }
 }
 
-impl<'de> Visitor<'de> for &mut Profile {
+impl<'de> Visitor<'de> for &mut Profile<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,39 +1,36 @@
 //! Reads a PyTorch memory snapshot: the segments at its end, and the history that led there.
 
-use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::io::BufRead;
 
-use super::budget::Budget;
 use super::frames::Stacks;
 use super::pickle::{Pickle, Record, Value};
 use super::{RESERVED_KEY, STEP};
 use crate::Trace;
 use crate::error::Fault;
 use crate::history::{Action, Devices, Entry};
+use crate::input::budget::{Budget, Room};
 
-/// About what a record becomes: an entry, a trace's rows, and places in the tables between them.
-const RECORD_BYTES: usize = 192;
+/// About what a record takes in the tables that lead from it to a trace.
+const RECORD_BYTES: usize = 64;
 
-/// `file_bytes` counts what has been read of the file, which `input` may be unpacked from.
 pub(crate) fn read(
     input: impl BufRead,
-    file_bytes: &Cell<u64>,
+    budget: &Budget,
     device: Option<&str>,
 ) -> Result<Trace, Fault> {
-    let mut budget = Budget::new(file_bytes);
-    let (pickle, root) = Pickle::read(input, &mut budget)?;
+    let (pickle, root) = Pickle::read(input, budget)?;
     let mut reader = Reader {
         pickle: &pickle,
         budget,
         devices: Devices::default(),
-        stacks: Stacks::default(),
+        stacks: Stacks::new(budget),
         walked: HashSet::new(),
     };
     // `torch.cuda.memory_snapshot()` gives the segments alone.
     if pickle.list(root).is_some() {
         reader.segments(Some(root))?;
-        return reader.devices.into_trace(device);
+        return reader.devices.into_trace(device, budget);
     }
     let root = pickle.record(root, "the outermost value")?;
     if root.get("segments").is_none() && root.get("device_traces").is_none() {
@@ -44,7 +41,7 @@ pub(crate) fn read(
     for (index, &entries) in (0..).zip(reader.walk(root.get("device_traces"), "device_traces")?) {
         reader.history(index, entries, steps.get(&index).map_or(&[], Vec::as_slice))?;
     }
-    let mut trace = reader.devices.into_trace(device)?;
+    let mut trace = reader.devices.into_trace(device, budget)?;
     if let Some(bytes) = root.optional(RESERVED_KEY)? {
         trace.recorded_reserved = (bytes > 0).then_some(bytes);
     }
@@ -53,9 +50,9 @@ pub(crate) fn read(
 
 struct Reader<'a> {
     pickle: &'a Pickle,
-    budget: Budget<'a>,
+    budget: &'a Budget,
     devices: Devices,
-    stacks: Stacks,
+    stacks: Stacks<'a>,
     walked: HashSet<Value>,
 }
 
@@ -65,10 +62,11 @@ impl<'a> Reader<'a> {
         let Some(list) = list else { return Ok(&[]) };
         let fault = |cause| Fault::anywhere(format!("not a memory snapshot: `{name}` {cause}"));
         let items = self.pickle.list(list).ok_or_else(|| fault("is not a list"))?;
+        self.walked.make_room(1)?;
         if !items.is_empty() && !self.walked.insert(list) {
             return Err(fault("uses one list twice"));
         }
-        self.budget.spend(items.len().saturating_mul(RECORD_BYTES)).map_err(Fault::anywhere)?;
+        self.budget.keep(items.len().saturating_mul(RECORD_BYTES))?;
         Ok(items)
     }
 
@@ -82,12 +80,14 @@ impl<'a> Reader<'a> {
                 let block = self.pickle.record(block, "a block")?;
                 address = block.optional("address")?.unwrap_or(address);
                 if block.text("state") == "active_allocated" {
-                    live.push(Entry { address, stream, ..self.block(block)? });
+                    let entry = Entry { address, stream, ..self.block(block)? };
+                    self.budget.push(&mut live, entry)?;
                 }
                 address = address.saturating_add(block.required("size")?);
             }
             let history =
                 self.devices.history(("cuda", segment.optional("device")?.or(Some(0))))?;
+            history.live_at_end.make_room(live.len())?;
             history.live_at_end.append(&mut live);
             let reserved = history.peak_reserved.get_or_insert(0);
             *reserved = reserved.saturating_add(segment.required("total_size")?);
@@ -121,7 +121,8 @@ impl<'a> Reader<'a> {
                 _ => continue,
             };
             if let (Ok(device), Ok(time)) = (note.required("device"), note.required("time_us")) {
-                times.entry(device).or_default().push(time);
+                times.make_room(1)?;
+                self.budget.push(times.entry(device).or_default(), time)?;
             }
         }
         let mut times = if profiler.is_empty() { optimizer } else { profiler };
@@ -148,6 +149,7 @@ impl<'a> Reader<'a> {
                     Action::Alloc
                 }
                 "free_requested" => {
+                    requested.make_room(1)?;
                     requested.insert(entry.required("addr")?);
                     Action::Free
                 }
@@ -166,14 +168,15 @@ impl<'a> Reader<'a> {
                 _ => continue,
             };
             let stack = entry.get("frames").filter(|_| action != Action::Free);
-            history.push(Entry {
+            let entry = Entry {
                 action,
                 address: if action == Action::Fail { 0 } else { entry.required("addr")? },
                 size: entry.required("size")?,
                 stream: entry.optional("stream")?.unwrap_or(0),
                 label: self.stacks.label(self.pickle, stack)?,
                 step: steps.partition_point(|&end| end < now),
-            })?;
+            };
+            history.push(entry, self.budget)?;
         }
         let at_start = (i128::from(history.peak_reserved.unwrap_or(0)) - growth).max(0);
         history.peak_reserved = (at_start + peak_growth).try_into().ok();
