@@ -1,10 +1,11 @@
 //! A packing problem as CSV, in MiniMalloc's columns, and the same table written back with offsets.
 
+use std::borrow::Cow;
 use std::io::{self, Read, Write};
 use std::ops::Range;
 
-use super::cell;
 use super::table::{Cells, Table};
+use super::{cell, formula};
 use crate::ReadError;
 use crate::error::Fault;
 use crate::input::budget::{Budget, Room};
@@ -38,8 +39,8 @@ pub struct Lifetime {
 #[derive(Clone, Debug)]
 pub struct PackingProblem {
     lifetimes: Vec<Lifetime>,
-    /// The columns' names; `None` for one that is not written back.
-    names: Vec<Option<String>>,
+    /// Each column's name, and whether it has a name or a value, without which it is left out.
+    columns: Vec<(String, bool)>,
     /// Every cell of every row, as it is written back.
     cells: Vec<u8>,
 }
@@ -73,6 +74,7 @@ impl PackingProblem {
     }
 
     /// Writes the table back as plain CSV, with an `offset` column in place of any that it had.
+    /// Text that a spreadsheet would run as a formula gets a `'` in front.
     ///
     /// # Errors
     ///
@@ -82,10 +84,11 @@ impl PackingProblem {
             return Err(io::Error::other("there must be one offset for each buffer"));
         }
         let mut writer = csv::Writer::from_writer(output);
-        writer.write_record(self.names.iter().flatten().map(String::as_str).chain(["offset"]))?;
+        let names = self.columns.iter().filter(|(_, used)| *used).map(|(name, _)| name.as_str());
+        writer.write_record(names.chain(["offset"]))?;
         let mut cells = self.cells.split(|&byte| byte == CELL_END);
         for offset in offsets {
-            for (_, cell) in self.names.iter().zip(&mut cells).filter(|(name, _)| name.is_some()) {
+            for (_, cell) in self.columns.iter().zip(&mut cells).filter(|((_, used), _)| *used) {
                 writer.write_field(cell)?;
             }
             writer.write_record([offset.to_string()])?;
@@ -97,17 +100,18 @@ impl PackingProblem {
         let columns = Columns::find(&table)?;
         let names = table.names().to_vec();
         let kept: Vec<usize> = (0..names.len()).filter(|&at| names[at] != "offset").collect();
-        let header = kept.iter().map(|&at| Some(names[at].clone()).filter(|name| !name.is_empty()));
+        let header =
+            kept.iter().map(|&at| (formula::guard(&names[at]).into(), !names[at].is_empty()));
         let mut problem =
-            Self { lifetimes: Vec::new(), names: header.collect(), cells: Vec::new() };
+            Self { lifetimes: Vec::new(), columns: header.collect(), cells: Vec::new() };
         while let Some(row) = table.next_row()? {
             if problem.lifetimes.len() == MAX_BUFFERS {
                 return Err(Fault::at(row.line, format!("more than {MAX_BUFFERS} buffers")));
             }
             let lifetime = columns.lifetime(&row, &names);
             let lifetime = lifetime.map_err(|cause| Fault::at(row.line, cause))?;
-            let cells = kept.iter().map(|&column| columns.plain(&row, column));
-            problem.push(lifetime, cells, budget).map_err(|cause| Fault::at(row.line, cause))?;
+            let cells: Vec<_> = kept.iter().map(|&column| columns.plain(&row, column)).collect();
+            problem.push(lifetime, &cells, budget).map_err(|cause| Fault::at(row.line, cause))?;
         }
         Ok(problem)
     }
@@ -115,10 +119,17 @@ impl PackingProblem {
     fn push(
         &mut self,
         lifetime: Lifetime,
-        cells: impl Iterator<Item = String>,
+        cells: &[Cow<'_, str>],
         budget: &Budget,
     ) -> io::Result<()> {
-        for cell in cells {
+        // Split on another separator, the line is one cell that starts with its first number's sign.
+        let mut may_start_call = cells.iter().any(|cell| cell.contains(['(', '|']));
+        for (cell, (_, used)) in cells.iter().zip(&mut self.columns) {
+            let is_safe =
+                !cell.contains(formula::SIGNS) || !may_start_call && formula::is_number(cell);
+            let cell = if is_safe { Cow::from(&**cell) } else { formula::guard(cell) };
+            *used |= !cell.is_empty();
+            may_start_call &= cell.is_empty();
             // An empty cell counts too, or short rows under a wide header would run on.
             budget.keep(cell.len() + 8)?;
             self.cells.make_room(cell.len() + 1)?;
@@ -201,13 +212,13 @@ impl Columns {
     }
 
     /// A cell to write back, with our own numbers in the spelling that every tool reads.
-    fn plain(&self, row: &Cells<'_>, column: usize) -> String {
+    fn plain<'a>(&self, row: &'a Cells<'_>, column: usize) -> Cow<'a, str> {
         let content = row.get(Some(column));
         let ours =
             [self.lower, self.upper, self.size].contains(&column) || self.align == Some(column);
         match ours.then(|| cell::number("", content)) {
-            Some(Ok(Some(number))) => number.to_string(),
-            _ => cell::text(cell::bare(content)).into_owned(),
+            Some(Ok(number)) => number.map_or("".into(), |number| number.to_string().into()),
+            _ => row.text(Some(column), Some(self.size)),
         }
     }
 }

@@ -24,10 +24,9 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
             warning = Some(cut::warning(row.line));
             continue;
         }
-        let label = cell::text(row.get(columns.label));
-        let event = columns
-            .event(&row, formula::unescape(&label))
-            .map_err(|cause| Fault::at(row.line, cause))?;
+        let label = row.text(columns.label, columns.size);
+        let label = formula::unescape(&label, row.raw(columns.label).ends_with(b" "));
+        let event = columns.event(&row, &label).map_err(|cause| Fault::at(row.line, cause))?;
         let before = builder.bytes();
         builder.push_line(row.line, event).map_err(|cause| Fault::at(row.line, cause))?;
         budget.keep(builder.bytes() - before).map_err(|cause| Fault::at(row.line, cause))?;

@@ -1,6 +1,7 @@
 //! Rows of cells out of a CSV file as people save it: any common encoding, line ending and
 //! separator, with titles, comments and blank rows. It knows nothing of traces.
 
+use std::borrow::Cow;
 use std::io::{self, BufRead, BufReader, Read};
 
 use csv::{ByteRecord, ReaderBuilder};
@@ -40,7 +41,20 @@ pub(super) struct Cells<'a> {
 impl Cells<'_> {
     /// The cell in a column; empty if the row or the header lacks it.
     pub(super) fn get(&self, column: Option<usize>) -> &[u8] {
-        column.and_then(|column| self.record.get(column)).map_or(&[], cell::trim)
+        cell::trim(self.raw(column))
+    }
+
+    /// The same, with the spaces around it.
+    pub(super) fn raw(&self, column: Option<usize>) -> &[u8] {
+        column.and_then(|column| self.record.get(column)).unwrap_or_default()
+    }
+
+    /// A cell of free text. The parser leaves quotes after a space, and single ones; they are
+    /// dropped only if the file seems to quote that way, as it does if it so quotes the `size`.
+    pub(super) fn text(&self, column: Option<usize>, size: Option<usize>) -> Cow<'_, str> {
+        let (content, size) = (self.get(column), self.get(size));
+        let quoted = self.raw(column).starts_with(b" \"") || cell::bare(size).len() < size.len();
+        cell::text(if quoted { cell::bare(content) } else { content })
     }
 
     /// Whether the file stops before this row is complete.
@@ -206,8 +220,14 @@ fn names_in(line: &[u8], separator: u8) -> Vec<String> {
         return Vec::new();
     }
     let record = dialect(separator).from_reader(line).into_byte_records().next();
-    let name =
-        |cell| cell::text(cell::bare(cell::trim(cell))).to_lowercase().replace([' ', '-'], "_");
+    let name = |content| {
+        let content = cell::trim(content);
+        let inner = cell::bare(content);
+        // Only around a plain name are they quotes: in `'=a'` the first guards a formula.
+        let is_plain = inner.first().is_some_and(u8::is_ascii_alphanumeric);
+        let name = if is_plain || inner.is_empty() { inner } else { content };
+        cell::text(name).to_lowercase().replace([' ', '-'], "_")
+    };
     match &record {
         Some(Ok(record)) => record.iter().map(name).collect(),
         _ => Vec::new(),
