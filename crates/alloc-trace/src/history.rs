@@ -17,6 +17,8 @@ pub(crate) enum Action {
     #[default]
     Alloc,
     Free,
+    /// A free that takes effect after the work on the entry's stream, which may still use the block.
+    FreeOnStream,
     Fail,
 }
 
@@ -67,9 +69,9 @@ impl History {
     fn earlier_blocks(&self, budget: &Budget) -> io::Result<(Vec<Entry>, HashSet<u64>)> {
         let (mut earlier, mut mentioned) = (Vec::new(), HashSet::new());
         for entry in &self.entries {
-            let names_block = matches!(entry.action, Action::Alloc | Action::Free);
+            let names_block = entry.action != Action::Fail;
             mentioned.make_room(1)?;
-            if names_block && mentioned.insert(entry.address) && entry.action == Action::Free {
+            if names_block && mentioned.insert(entry.address) && entry.action != Action::Alloc {
                 // Its stack, if it has one, may be that of the free.
                 budget.push(&mut earlier, Entry { label: None, ..entry.clone() })?;
             }
@@ -100,7 +102,8 @@ impl History {
             books.reach_step(entry.step)?;
             match entry.action {
                 Action::Alloc => books.alloc(Some(entry.address), entry.demand())?,
-                Action::Free => books.free(entry.address)?,
+                Action::Free => books.free(entry.address, None)?,
+                Action::FreeOnStream => books.free(entry.address, Some(entry.stream))?,
                 Action::Fail => books.push(Event::Fail(entry.demand()))?,
             }
         }
@@ -126,7 +129,8 @@ impl History {
 struct Books<'a> {
     builder: TraceBuilder,
     budget: &'a Budget,
-    ids: HashMap<u64, u64>,
+    /// The id and the stream of the block at each address.
+    ids: HashMap<u64, (u64, u64)>,
     next_id: u64,
     steps: usize,
     gaps: u64,
@@ -152,17 +156,22 @@ impl Books<'_> {
         self.next_id += 1;
         self.ids.make_room(1)?;
         // An address that is handed out again must have been freed unseen.
-        if let Some(id) = address.and_then(|address| self.ids.insert(address, id)) {
+        if let Some((id, _)) = address.and_then(|at| self.ids.insert(at, (id, demand.stream))) {
             self.gaps += 1;
             self.push(Event::Free { id })?;
         }
         self.push(Event::Alloc { id, demand })
     }
 
-    fn free(&mut self, address: u64) -> Result<(), Fault> {
-        let id = self.ids.remove(&address);
-        self.gaps += u64::from(id.is_none());
-        id.map_or(Ok(()), |id| self.push(Event::Free { id }))
+    fn free(&mut self, address: u64, on: Option<u64>) -> Result<(), Fault> {
+        let Some((id, home)) = self.ids.remove(&address) else {
+            self.gaps += 1;
+            return Ok(());
+        };
+        if let Some(stream) = on.filter(|&stream| stream != home) {
+            self.push(Event::Use { id, stream })?;
+        }
+        self.push(Event::Free { id })
     }
 }
 

@@ -82,6 +82,43 @@ fn an_rmm_log_keeps_streams_and_failures() {
     assert_refused(RMM.chain(&b"1,t,allocate,0x7f0000001000,8,0\n"[..]), "still live");
 }
 
+fn rmm(rows: &str) -> Trace {
+    read(format!("Thread,Action,Pointer,Size,Stream\n{rows}"))
+}
+
+#[test]
+fn each_thread_of_an_rmm_log_has_its_own_per_thread_stream() {
+    let trace = rmm("7,allocate,0x10,8,0x2\n9,allocate,0x20,8,0x2\n7,allocate,0x30,8,0x2\n\
+                     9,free,0x20,8,0x2\n9,allocate failure,(nil),8,0x2\n");
+    let expected =
+        ["alloc,0,8,2", "alloc,1,8,4294967298", "alloc,2,8,2", "free,1", "fail,,8,4294967298"];
+    assert_eq!(rows(&trace), expected);
+    assert!(trace.warnings().is_empty());
+}
+
+#[test]
+fn a_block_that_rmm_frees_on_another_stream_is_used_there() {
+    let trace = rmm("7,allocate,0x10,8,0x2\n9,free,0x10,8,0x2\n\
+                     7,allocate,0x10,8,0x50\n9,free,0x10,8,0x60\n");
+    let expected =
+        ["alloc,0,8,2", "use,0,,4294967298", "free,0", "alloc,1,8,80", "use,1,,96", "free,1"];
+    assert_eq!(rows(&trace), expected);
+}
+
+#[test]
+fn the_legacy_stream_of_an_rmm_log_is_stream_0_in_every_thread() {
+    assert_eq!(rows(&rmm("7,allocate,0x10,8,0x1\n9,free,0x10,8,0\n")), ["alloc,0,8,0", "free,0"]);
+}
+
+#[test]
+fn threads_that_cannot_be_told_apart_share_a_stream_with_a_warning() {
+    let many: String =
+        (1..5000).map(|thread| format!("{thread},allocate,{thread},8,2\n")).collect();
+    for trace in [rmm(&many), read("Action,Pointer,Size,Stream\nallocate,0x10,8,0x2\n")] {
+        assert!(trace.warnings()[0].contains("taken for one"));
+    }
+}
+
 #[test]
 fn another_device_can_be_chosen() {
     for (file, device, peak) in [(SNAPSHOT, "0", 7), (SNAPSHOT, "CUDA:0", 7), (PROFILE, "cpu", 40)]

@@ -10,13 +10,26 @@ use crate::input::budget::{Budget, Room};
 use crate::{InvalidEvent, Trace};
 
 pub(super) const REQUIRED: [&str; 3] = ["action", "pointer", "size"];
+/// CUDA's other name for stream 0.
+const LEGACY_STREAM: u64 = 1;
+/// The handle that stands for another stream in each thread.
+const PER_THREAD_STREAM: u64 = 2;
+/// Leaves half of a trace's streams to those with handles of their own.
+const MAX_THREADS: usize = Trace::MAX_STREAMS / 2;
 
 pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault> {
-    let [action, pointer, size, stream] =
-        ["action", "pointer", "size", "stream"].map(|name| table.column(name));
-    let columns = Columns { action: action?, pointer: pointer?, size: size?, stream: stream? };
+    let [thread, action, pointer, size, stream] =
+        ["thread", "action", "pointer", "size", "stream"].map(|name| table.column(name));
+    let columns = Columns {
+        thread: thread?,
+        action: action?,
+        pointer: pointer?,
+        size: size?,
+        stream: stream?,
+    };
     let mut history = History::default();
     let (mut is_live, mut streams) = (HashMap::new(), HashSet::new());
+    let mut threads = Threads::default();
     let mut warning = None;
     while let Some(row) = table.next_row()? {
         if row.is_short()
@@ -27,7 +40,7 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
             warning = Some(cut::warning(row.line));
             continue;
         }
-        let entry = columns.entry(&row).map_err(|cause| Fault::at(row.line, cause))?;
+        let mut entry = columns.entry(&row).map_err(|cause| Fault::at(row.line, cause))?;
         if entry.action != Action::Fail {
             // Requests for nothing all share the null pointer.
             if (entry.address, entry.size) == (0, 0) {
@@ -44,15 +57,49 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
         if streams.len() > Trace::MAX_STREAMS {
             return Err(Fault::at(row.line, InvalidEvent::TooManyStreams));
         }
+        entry.stream = match entry.stream {
+            LEGACY_STREAM => 0,
+            PER_THREAD_STREAM => threads.stream(cell::bare(row.get(columns.thread))),
+            handle => handle,
+        };
         history.push(entry, budget).map_err(|cause| Fault::at(row.line, cause))?;
     }
     drop(is_live);
     let mut trace = history.into_trace(0, budget)?;
     trace.warnings.extend(warning);
+    if threads.mixed {
+        trace.warnings.push(format!(
+            "some threads' default streams (0x2) are taken for one: \
+             rows name no thread, or there are more than {MAX_THREADS} threads"
+        ));
+    }
     Ok(trace)
 }
 
+/// Numbers the threads that use their own default stream.
+#[derive(Default)]
+struct Threads {
+    numbers: HashMap<Vec<u8>, usize>,
+    /// Whether some had to share a stream.
+    mixed: bool,
+}
+
+impl Threads {
+    /// The first thread keeps the handle. The others' streams end like it, as no pointer does.
+    fn stream(&mut self, thread: &[u8]) -> u64 {
+        let thread = &thread[..thread.len().min(64)];
+        let next = self.numbers.len();
+        let number = self.numbers.get(thread).copied().unwrap_or(next);
+        if number == next && next < MAX_THREADS {
+            self.numbers.insert(thread.to_vec(), next);
+        }
+        self.mixed |= thread.is_empty() || number == MAX_THREADS;
+        (number as u64) << 32 | PER_THREAD_STREAM
+    }
+}
+
 struct Columns {
+    thread: Option<usize>,
     action: Option<usize>,
     pointer: Option<usize>,
     size: Option<usize>,
@@ -64,7 +111,7 @@ impl Columns {
         let name = cell::bare(row.get(self.action));
         let actions = [
             ("allocate", Action::Alloc),
-            ("free", Action::Free),
+            ("free", Action::FreeOnStream),
             ("allocate failure", Action::Fail),
         ];
         let Some(&(_, action)) =

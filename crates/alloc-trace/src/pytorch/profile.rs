@@ -194,7 +194,7 @@ impl Profile<'_> {
             if history.is_empty() {
                 history.bytes_at_start = allocated.map_or(0, |after| match entry.action {
                     Action::Alloc => after.saturating_sub(entry.size),
-                    Action::Free => after.saturating_add(entry.size),
+                    Action::Free | Action::FreeOnStream => after.saturating_add(entry.size),
                     Action::Fail => after,
                 });
             }
