@@ -10,13 +10,16 @@ pub fn check_trace(bytes: &[u8]) {
     let again = Trace::read(&csv[..], "csv").expect("our own CSV");
     let books = |trace: &Trace| (trace.peak_live(), trace.event_count(), trace.step_count());
     assert_eq!(books(&again), books(&trace));
-    assert!(again.warnings().is_empty());
+    // Only the warning of a `lost` row is kept.
+    let lost: Vec<_> =
+        trace.warnings().iter().filter(|w| w.contains("INCOMPLETE")).cloned().collect();
+    assert_eq!(again.warnings(), lost);
 
     let mut snapshot = Vec::new();
     if trace.write_snapshot(&mut snapshot).is_ok() {
         let again = Trace::read(&snapshot[..], "snapshot").expect("our own snapshot");
         assert_eq!(again.peak_live(), trace.peak_live());
         assert_eq!(again.step_count(), trace.step_count());
-        assert!(again.warnings().is_empty());
+        assert_eq!(again.warnings(), lost);
     }
 }

@@ -72,6 +72,8 @@ pub struct Trace {
     steps: u64,
     peak_live: u64,
     pub(crate) recorded_reserved: Option<u64>,
+    /// Whether the recorder had to stop before the program did.
+    pub(crate) lost: bool,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -107,6 +109,14 @@ impl Trace {
     /// What a user should know about how the file was read: a device chosen, a row left out.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
+    }
+
+    pub(crate) fn mark_lost(&mut self) {
+        const WARNING: &str = "THE RECORDING IS INCOMPLETE: its recorder could not go on writing, \
+            as on a full disk. All later events are missing, so figures from it are only a lower bound";
+
+        self.lost = true;
+        self.warnings.insert(0, WARNING.to_owned());
     }
 
     /// Every entry, steps and limits included, in order.
@@ -196,6 +206,7 @@ impl TraceBuilder {
                 steps: 0,
                 peak_live: 0,
                 recorded_reserved: None,
+                lost: false,
                 warnings: Vec::new(),
             },
             live: HashMap::new(),

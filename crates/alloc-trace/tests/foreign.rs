@@ -173,6 +173,20 @@ fn a_recording_cut_anywhere_gives_its_whole_rows_and_no_other_number() {
 }
 
 #[test]
+fn a_recording_that_lost_its_end_says_so_in_every_form() {
+    for end in ["lost,,,,,,\n", "lost\n", "lost,,", "lost"] {
+        let trace =
+            read(format!("op,id,size,stream,label,align,long_lived\nalloc,1,8,0,,,\n{end}"));
+        for trace in [through_snapshot(&trace), trace] {
+            let [warning] = trace.warnings() else { panic!("{:?}", trace.warnings()) };
+            assert!(["INCOMPLETE", "missing", "lower bound"].iter().all(|w| warning.contains(w)));
+            assert_eq!(rows(&trace)[1..], ["lost"]);
+            assert_eq!((trace.event_count(), trace.peak_live()), (1, 8));
+        }
+    }
+}
+
+#[test]
 fn a_label_that_starts_like_a_formula_is_escaped() {
     let trace = read("op,id,size,label\nalloc,1,8,=SUM(A1)\n");
     assert_eq!(rows(&trace), ["alloc,1,8,0,'=SUM(A1)"]);

@@ -20,6 +20,9 @@ use crate::input::budget::Budget;
 /// Every column, in the order that we write them.
 const COLUMNS: [&str; 7] = ["op", "id", "size", "stream", "label", "align", "long_lived"];
 
+/// The op of the row that ends a recording that could not go on.
+const LOST: &str = "lost";
+
 /// Reads a trace of ours or an RMM log, whichever the header says.
 pub(crate) fn read(input: impl std::io::Read, budget: &Budget) -> Result<Trace, Fault> {
     match Table::open(input, budget, &[&COLUMNS[..3], &rmm::REQUIRED])? {

@@ -1,7 +1,7 @@
 //! Turns the rows of a CSV file into events.
 
 use super::table::{Cells, Table};
-use super::{COLUMNS, cell, cut, formula};
+use super::{COLUMNS, LOST, cell, cut, formula};
 use crate::error::Fault;
 use crate::input::budget::Budget;
 use crate::{Demand, Event, Trace, TraceBuilder};
@@ -18,8 +18,13 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
         long_lived: long_lived?,
     };
     let mut builder = TraceBuilder::new();
-    let mut warning = None;
+    let (mut warning, mut lost) = (None, false);
     while let Some(row) = table.next_row()? {
+        if cell::bare(row.get(columns.op)).eq_ignore_ascii_case(LOST.as_bytes()) {
+            budget.work(64);
+            lost = true;
+            continue;
+        }
         if columns.may_be_cut(&row, builder.streams()) {
             warning = Some(cut::warning(row.line));
             continue;
@@ -33,6 +38,9 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
     }
     let mut trace = builder.finish();
     trace.warnings.extend(warning);
+    if lost {
+        trace.mark_lost();
+    }
     Ok(trace)
 }
 
@@ -99,7 +107,9 @@ impl Columns {
             Event::Fail(demand()?)
         } else {
             let op = cell::quoted(op);
-            return Err(format!("unknown op {op}: expected alloc, free, use, step, limit or fail"));
+            return Err(format!(
+                "unknown op {op}: expected alloc, free, use, step, limit, fail or lost"
+            ));
         })
     }
 }

@@ -1,8 +1,9 @@
 //! Writes events as CSV, one at a time or a whole trace.
 
 use std::io::{self, Write};
+use std::iter;
 
-use super::{COLUMNS, formula};
+use super::{COLUMNS, LOST, formula};
 use crate::{Demand, Event, Trace};
 
 /// The columns before `label`, which every trace has.
@@ -74,6 +75,9 @@ impl Trace {
         let columns = if plain { PLAIN_COLUMNS } else { COLUMNS.len() };
         let mut writer = CsvWriter::with_columns(output, columns)?;
         self.events().try_for_each(|event| writer.write(event))?;
+        if self.lost {
+            writer.csv.write_record([LOST].into_iter().chain(iter::repeat_n("", columns - 1)))?;
+        }
         writer.flush()
     }
 }

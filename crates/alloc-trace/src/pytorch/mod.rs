@@ -14,3 +14,5 @@ const STEP: &str = "ProfilerStep#";
 const LABEL_FILE: &str = "<label>";
 /// In a snapshot of ours, whose segment is made up: the recorded reserve, or 0 if unknown.
 const RESERVED_KEY: &str = "millpond_recorded_reserved";
+/// In a snapshot of ours: present if the recording is incomplete.
+const LOST_KEY: &str = "millpond_lost";

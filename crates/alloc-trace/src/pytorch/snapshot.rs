@@ -5,7 +5,7 @@ use std::io::BufRead;
 
 use super::frames::Stacks;
 use super::pickle::{Pickle, Record, Value};
-use super::{RESERVED_KEY, STEP};
+use super::{LOST_KEY, RESERVED_KEY, STEP};
 use crate::Trace;
 use crate::error::Fault;
 use crate::history::{Action, Devices, Entry};
@@ -44,6 +44,9 @@ pub(crate) fn read(
     let mut trace = reader.devices.into_trace(device, budget)?;
     if let Some(bytes) = root.optional(RESERVED_KEY)? {
         trace.recorded_reserved = (bytes > 0).then_some(bytes);
+    }
+    if root.get(LOST_KEY).is_some() {
+        trace.mark_lost();
     }
     Ok(trace)
 }

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 
 use super::layout::Layout;
 use super::pickle::op;
-use super::{LABEL_FILE, RESERVED_KEY, STEP};
+use super::{LABEL_FILE, LOST_KEY, RESERVED_KEY, STEP};
 use crate::{Demand, Event, Trace};
 
 /// Where the one segment starts.
@@ -27,6 +27,9 @@ impl Trace {
         let (offsets, total) = self.lay_out()?;
         out.ops(&[op::PROTO, 2, op::EMPTY_DICT, op::MARK])?;
         out.numbers(&[(RESERVED_KEY, self.recorded_reserved.unwrap_or(0))])?;
+        if self.lost {
+            out.numbers(&[(LOST_KEY, 1)])?;
+        }
 
         out.text("device_traces")?;
         out.ops(&[op::EMPTY_LIST, op::MARK, op::EMPTY_LIST, op::MARK])?;
