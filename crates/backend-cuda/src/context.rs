@@ -5,12 +5,15 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 use std::{process, ptr};
 
-use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{self, CUcontext, CUevent, CUresult, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUevent, CUresult};
+use cudarc::driver::{CudaContext, CudaStream, DriverError};
 use millpond_alloc_core::{Error, Result};
 
-use crate::driver::{call, check};
+use crate::driver::{NOT_READY, call, check, code, cudarc_error};
 use crate::held;
+
+const CAPTURE_MODE_RELAXED: u32 = 2;
+const EVENT_DISABLE_TIMING: u32 = 2;
 
 #[derive(Debug)]
 pub(crate) struct Context {
@@ -31,6 +34,24 @@ impl Context {
         Arc::new(Self { native, process: process::id(), spare_events: Mutex::default() })
     }
 
+    /// A device's primary context.
+    pub(crate) fn primary(index: usize) -> Result<Arc<Self>> {
+        let (mut device, mut context) = (0, ptr::null_mut());
+        let _restore = Restore(current()?);
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            call!(cuDeviceGet(&mut device, index as i32))?;
+            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
+        // SAFETY: the context is retained.
+        let native = unsafe { call!(cuCtxSetCurrent(context)) }.and_then(|()| {
+            CudaContext::new(index).map_err(|why| cudarc_error("opening a context", &why))
+        });
+        // SAFETY: this undoes the retain above. cudarc has its own.
+        let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(device)) };
+        native.map(Self::new)
+    }
+
     pub(crate) fn native(&self) -> &Arc<CudaContext> {
         &self.native
     }
@@ -49,7 +70,7 @@ impl Context {
             unsafe { call!(cuCtxSetCurrent(ours)) }?;
             entered._context = Some(Restore(previous));
         }
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let mut mode = CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
         entered.mode = Some(mode);
@@ -63,9 +84,8 @@ impl Context {
     pub(crate) fn event(self: &Arc<Self>, _: &Entered) -> Result<Event> {
         let mut raw = held(self.spare_events.lock()).pop().unwrap_or(ptr::null_mut());
         if raw.is_null() {
-            let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
             // SAFETY: the pointer is to a local.
-            unsafe { call!(cuEventCreate(&mut raw, flags)) }?;
+            unsafe { call!(cuEventCreate(&mut raw, EVENT_DISABLE_TIMING)) }?;
         }
         Ok(Event { raw, context: Arc::clone(self) })
     }
@@ -77,7 +97,7 @@ impl Drop for Context {
         let Ok(mut entered) = self.enter() else { return };
         for event in held(self.spare_events.get_mut()).drain(..) {
             // SAFETY: the event is ours alone, and the driver lets a pending one be destroyed.
-            let _ = unsafe { sys::cuEventDestroy_v2(event) };
+            let _ = unsafe { call!(cuEventDestroy_v2(event)) };
         }
         // The mode goes back while the context lives, and the thread's context after cudarc's drop.
         let _restore = entered._context.take();
@@ -85,6 +105,16 @@ impl Drop for Context {
         // SAFETY: the field is not used again.
         unsafe { ManuallyDrop::drop(&mut self.native) };
     }
+}
+
+/// Lets go of a cudarc stream. Its drop would leave a failure's code for cudarc's next call, which
+/// makes an enum of it, so that code is discarded as those of our own drops are.
+pub(crate) fn drop_stream(stream: Arc<CudaStream>) {
+    let Some(stream) = Arc::into_inner(stream) else { return };
+    let context = Arc::clone(stream.context());
+    let earlier = context.check_err();
+    drop(stream);
+    context.record_err(earlier.and(Err::<(), _>(DriverError(CUresult::CUDA_SUCCESS))));
 }
 
 fn current() -> Result<CUcontext> {
@@ -96,18 +126,12 @@ fn current() -> Result<CUcontext> {
 
 /// Makes a context current again when it drops, which cudarc never does.
 #[derive(Debug)]
-pub(crate) struct Restore(CUcontext);
-
-impl Restore {
-    pub(crate) fn current() -> Result<Self> {
-        current().map(Self)
-    }
-}
+struct Restore(CUcontext);
 
 impl Drop for Restore {
     fn drop(&mut self) {
         // SAFETY: this was the thread's context a moment ago, or is null, which unbinds.
-        let _ = unsafe { sys::cuCtxSetCurrent(self.0) };
+        let _ = unsafe { call!(cuCtxSetCurrent(self.0)) };
     }
 }
 
@@ -115,7 +139,7 @@ impl Drop for Restore {
 #[derive(Debug)]
 pub(crate) struct Entered {
     _context: Option<Restore>,
-    mode: Option<CUstreamCaptureMode>,
+    mode: Option<u32>,
 }
 
 impl Entered {
@@ -124,7 +148,7 @@ impl Entered {
     #[cold]
     pub(crate) fn drain(&self) {
         // SAFETY: the call has no arguments, and a context is current.
-        let _ = unsafe { sys::cuCtxSynchronize() };
+        let _ = unsafe { call!(cuCtxSynchronize()) };
     }
 }
 
@@ -132,7 +156,7 @@ impl Drop for Entered {
     fn drop(&mut self) {
         if let Some(mode) = &mut self.mode {
             // SAFETY: the pointer is to our field.
-            let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(mode) };
+            let _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(mode)) };
         }
     }
 }
@@ -152,8 +176,8 @@ unsafe impl Sync for Event {}
 impl Event {
     pub(crate) fn has_passed(&self, _: &Entered) -> Result<bool> {
         // SAFETY: the event is alive.
-        match unsafe { sys::cuEventQuery(self.raw) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        match unsafe { code!(cuEventQuery(self.raw)) } {
+            NOT_READY => Ok(false),
             code => check("cuEventQuery", code).map(|()| true),
         }
     }

@@ -1,16 +1,17 @@
 //! A device's own memory, as a back end.
 
 use std::any::Any;
+use std::ffi::CStr;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaStream, sys};
+use cudarc::driver::{CudaContext, CudaStream};
 use millpond_alloc_core::{
     Backend, Error, Facts, Fence, Location, MemoryKind, Paging, Region, Result, Reuse, Span, Stream,
 };
 
 use crate::Pinned;
-use crate::context::{Context, Restore};
-use crate::driver::{Driver, call, error};
+use crate::context::Context;
+use crate::driver::{Driver, call, code, describe};
 use crate::paging::Pages;
 use crate::streams::{Streams, Work};
 
@@ -43,9 +44,18 @@ impl Cuda {
     /// How many devices there are, or [`Error::Unavailable`] with the reason why CUDA cannot start.
     pub fn count() -> Result<usize> {
         Driver::load()?;
-        let count = CudaContext::device_count().map_err(|why| {
-            Error::Unavailable(format!("the CUDA driver cannot start: {:?}", why.0))
-        })?;
+        let mut count = 0;
+        // SAFETY: the pointer is to a local.
+        let code = unsafe {
+            match code!(cuInit(0)) {
+                0 => code!(cuDeviceGetCount(&mut count)),
+                failed => failed,
+            }
+        };
+        if code != 0 {
+            let why = format!("the CUDA driver cannot start: {}", describe(code));
+            return Err(Error::Unavailable(why));
+        }
         Ok(usize::try_from(count).unwrap_or(0))
     }
 
@@ -58,25 +68,33 @@ impl Cuda {
             let why = format!("there is no cuda:{index}; the driver counts {count} devices");
             return Err(Error::Unavailable(why));
         }
-        let _restore = Restore::current()?;
-        let context = CudaContext::new(index).map_err(|why| error("opening a context", why.0))?;
-        Self::from_context(&context)
+        Self::new(Context::primary(index)?)
     }
 
     /// Adopts a context that the program already has.
     pub fn from_context(context: &Arc<CudaContext>) -> Result<Arc<Self>> {
         Driver::load()?;
-        let streams = Streams::new(Context::new(Arc::clone(context)));
+        Self::new(Context::new(Arc::clone(context)))
+    }
+
+    fn new(context: Arc<Context>) -> Result<Arc<Self>> {
+        let (device, index) = (context.native().cu_device(), context.native().ordinal());
+        let streams = Streams::new(context);
         let entered = streams.context.enter()?;
         let pages = Pages::probe(&streams, &entered)?;
-        let model = context.name().map_err(|why| error("cuDeviceGetName", why.0))?;
-        let total = context.total_mem().map_err(|why| error("cuDeviceTotalMem", why.0))?;
+        let (mut model, mut total) = ([0u8; 256], 0);
+        // SAFETY: the pointers are to locals, and the name's length is given.
+        unsafe {
+            call!(cuDeviceGetName(model.as_mut_ptr().cast(), model.len() as i32, device))?;
+            call!(cuDeviceTotalMem_v2(&mut total, device))?;
+        }
+        let model = CStr::from_bytes_until_nul(&model).unwrap_or_default().to_string_lossy();
 
-        let name = format!("cuda:{}", context.ordinal());
+        let name = format!("cuda:{index}");
         let pinned = Pinned::new(Arc::clone(&streams), &name);
         let mut facts = Facts::new(name, MemoryKind::Device, ALIGNMENT);
         facts.description = match pages {
-            Some(_) => model,
+            Some(_) => model.into_owned(),
             None => format!("{model}; no virtual memory, so fixed regions"),
         };
         facts.total = total as u64;
@@ -151,7 +169,7 @@ unsafe impl Backend for Cuda {
         // SAFETY: the region is ours, and the caller says that it is idle.
         unsafe {
             if let Some(allocation) = memory.allocation {
-                let _ = sys::cuMemFree_v2(allocation);
+                let _ = call!(cuMemFree_v2(allocation));
             } else if let (Some(pages), Some(start)) = (&self.pages, start) {
                 pages.free(&entered, start, size);
             }

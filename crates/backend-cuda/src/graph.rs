@@ -5,13 +5,17 @@ use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
-use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUgraph, CUgraphExec};
 use millpond_alloc_core::{Capture, Error, Result, Stream, ToAllocator};
 
+use crate::context::drop_stream;
 use crate::driver::call;
 use crate::streams::{Streams, Work};
 use crate::timeline::{Timeline, is_capturing};
 use crate::{Cuda, held};
+
+/// This mode catches the recording thread's mistakes, and leaves other threads free.
+const CAPTURE_MODE_THREAD_LOCAL: u32 = 1;
 
 /// Work that was recorded once and can be launched many times.
 ///
@@ -110,8 +114,8 @@ impl Drop for Graph {
         let Ok(_entered) = self.streams.context.enter() else { return };
         // SAFETY: neither is used again. The driver frees a running graph when it has finished.
         unsafe {
-            let _ = sys::cuGraphExecDestroy(self.executable);
-            ManuallyDrop::drop(&mut self.native);
+            let _ = call!(cuGraphExecDestroy(self.executable));
+            drop_stream(ManuallyDrop::take(&mut self.native));
         }
     }
 }
@@ -130,10 +134,8 @@ impl<'a> Recording<'a> {
         if is_capturing(&entered, native.cu_stream())? {
             return Err(Error::Recording(timeline.id));
         }
-        // This mode catches the recording thread's mistakes, and leaves other threads free.
-        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is alive.
-        unsafe { call!(cuStreamBeginCapture_v2(native.cu_stream(), mode)) }?;
+        unsafe { call!(cuStreamBeginCapture_v2(native.cu_stream(), CAPTURE_MODE_THREAD_LOCAL)) }?;
         timeline.begin_graph();
         Ok(Self { streams, timeline, native })
     }
@@ -156,7 +158,7 @@ impl<'a> Recording<'a> {
         unsafe { call!(cuStreamEndCapture(self.native.cu_stream(), &mut graph)) }?;
         let built = build(graph);
         // SAFETY: the graph is ours, and an executable one does not need it.
-        let _ = unsafe { sys::cuGraphDestroy(graph) };
+        let _ = unsafe { call!(cuGraphDestroy(graph)) };
         built.map(|()| peers)
     }
 }

@@ -24,6 +24,7 @@ mod context;
 mod device;
 mod driver;
 mod graph;
+mod native;
 mod paging;
 mod pinned;
 mod span;
@@ -35,6 +36,12 @@ pub use device::Cuda;
 pub use graph::Graph;
 pub use pinned::{Pinned, copy_async};
 pub use span::{CudaSpan, CudaSpanMut};
+
+/// For the C library, whose callers have bare handles.
+#[doc(hidden)]
+pub mod handles {
+    pub use crate::driver::{context_of, is_capturing};
+}
 
 use std::sync::{LockResult, PoisonError};
 

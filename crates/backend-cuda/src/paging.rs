@@ -10,7 +10,7 @@ use millpond_alloc_core::{Error, Location, Paging, Region, Result};
 
 use crate::context::Entered;
 use crate::device::{ALIGNMENT, MAX_REGION, Memory, address};
-use crate::driver::{Driver, call, error};
+use crate::driver::{Driver, call};
 use crate::held;
 use crate::streams::Streams;
 
@@ -27,7 +27,7 @@ struct Place {
 
 /// `CUmemAllocationProp`.
 #[repr(C)]
-struct Properties {
+pub(crate) struct Properties {
     kind: u32,
     handle_types: u32,
     place: Place,
@@ -37,7 +37,7 @@ struct Properties {
 
 /// `CUmemAccessDesc`.
 #[repr(C)]
-struct Access {
+pub(crate) struct Access {
     place: Place,
     flags: u32,
 }
@@ -45,6 +45,8 @@ struct Access {
 const _: () = assert!(size_of::<Properties>() == size_of::<sys::CUmemAllocationProp>());
 const _: () = assert!(size_of::<Access>() == size_of::<sys::CUmemAccessDesc>());
 
+const VIRTUAL_MEMORY_SUPPORTED: u32 = 102;
+const GRANULARITY_MINIMUM: u32 = 0;
 const LOCATION_TYPE_DEVICE: u32 = 1;
 const ALLOCATION_TYPE_PINNED: u32 = 1;
 const PROT_READWRITE: u32 = 3;
@@ -60,20 +62,17 @@ pub(crate) struct Pages {
 impl Pages {
     /// The device's virtual memory, if it has any.
     pub(crate) fn probe(streams: &Arc<Streams>, _: &Entered) -> Result<Option<Self>> {
-        let attribute =
-            sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
-        let supported = streams.context.native().attribute(attribute);
-        if supported.map_err(|why| error("cuDeviceGetAttribute", why.0))? == 0
-            || !Driver::load()?.has_paging()
-        {
+        let (mut supported, device) = (0, streams.context.native().cu_device());
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDeviceGetAttribute(&mut supported, VIRTUAL_MEMORY_SUPPORTED, device)) }?;
+        if supported == 0 || Driver::load()?.missing_paging_call().is_some() {
             return Ok(None);
         }
         let mut pages = Self { streams: Arc::clone(streams), size: 0, handles: Mutex::default() };
         let (mut size, properties) = (0, pages.properties());
-        let properties = ptr::from_ref(&properties).cast();
-        let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        // SAFETY: both pointers are to locals of the right layout.
-        match unsafe { call!(cuMemGetAllocationGranularity(&mut size, properties, least)) } {
+        let least = GRANULARITY_MINIMUM;
+        // SAFETY: both pointers are to locals.
+        match unsafe { call!(cuMemGetAllocationGranularity(&mut size, &properties, least)) } {
             // Some virtual GPUs claim the ability and then refuse it.
             Err(Error::Device(_)) => return Ok(None),
             other => other?,
@@ -121,18 +120,18 @@ impl Pages {
     unsafe fn map(&self, _: &Entered, start: u64, run: &[Handle]) -> Result<()> {
         let (page, len) = (self.size as usize, run.len() as u64 * self.size);
         let access = Access { place: self.place(), flags: PROT_READWRITE };
-        let access = ptr::from_ref(&access).cast();
         let mut mapped = 0;
         let result = self.addresses(start).zip(run).try_for_each(|(at, &handle)| {
             // SAFETY: the caller vouches for both, and the handle is one page long.
             unsafe { call!(cuMemMap(at, page, 0, handle, 0), room: len) }.map(|()| mapped += 1)
         });
         // SAFETY: the whole run is mapped, and `access` is one description.
-        let open = |()| unsafe { call!(cuMemSetAccess(start, len as usize, access, 1), room: len) };
+        let open =
+            |()| unsafe { call!(cuMemSetAccess(start, len as usize, &access, 1), room: len) };
         result.and_then(open).inspect_err(|_| {
             for at in self.addresses(start).take(mapped) {
                 // SAFETY: this page was mapped above, and no work knows of it.
-                let _ = unsafe { sys::cuMemUnmap(at, page) };
+                let _ = unsafe { call!(cuMemUnmap(at, page)) };
             }
         })
     }
@@ -164,10 +163,10 @@ impl Pages {
         // SAFETY: each mapping is whole and idle, and the range is empty when it is freed.
         unsafe {
             for (at, handle) in self.forget(start, len) {
-                let _ = sys::cuMemUnmap(at, self.size as usize);
-                let _ = sys::cuMemRelease(handle);
+                let _ = call!(cuMemUnmap(at, self.size as usize));
+                let _ = call!(cuMemRelease(handle));
             }
-            let _ = sys::cuMemAddressFree(start, len as usize);
+            let _ = call!(cuMemAddressFree(start, len as usize));
         }
     }
 }
@@ -193,13 +192,12 @@ unsafe impl Paging for Pages {
     unsafe fn commit(&self, at: Location<'_>, len: u64) -> Result<()> {
         let (start, entered) = (address(at)?, self.streams.context.enter()?);
         self.streams.sweep(&entered);
-        let properties = self.properties();
-        let (page, properties) = (self.size as usize, ptr::from_ref(&properties).cast());
+        let (page, properties) = (self.size as usize, self.properties());
         let mut run = Vec::new();
         let created = (0..len / self.size).try_for_each(|_| {
             let mut handle = 0;
-            // SAFETY: both pointers are to locals of the right layout.
-            unsafe { call!(cuMemCreate(&mut handle, page, properties, 0), room: len) }
+            // SAFETY: both pointers are to locals.
+            unsafe { call!(cuMemCreate(&mut handle, page, &properties, 0), room: len) }
                 .map(|()| run.push(handle))
         });
         // SAFETY: the caller vouches for the addresses, and the handles are new.
@@ -246,7 +244,7 @@ unsafe impl Paging for Pages {
 unsafe fn release(_: &Entered, run: Vec<Handle>) {
     for handle in run {
         // SAFETY: the caller's promise.
-        let _ = unsafe { sys::cuMemRelease(handle) };
+        let _ = unsafe { call!(cuMemRelease(handle)) };
     }
 }
 

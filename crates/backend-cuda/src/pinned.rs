@@ -65,7 +65,7 @@ unsafe impl Backend for Pinned {
             }
             _ => {
                 // SAFETY: it was allocated above, and is known to no one.
-                let _ = unsafe { sys::cuMemFreeHost(start) };
+                let _ = unsafe { call!(cuMemFreeHost(start)) };
                 Err(Error::Device(format!("cuMemHostAlloc gave the misaligned {start:p}")))
             }
         }
@@ -77,7 +77,7 @@ unsafe impl Backend for Pinned {
             && let Some(Slack(slack)) = region.into_native()
         {
             // SAFETY: this is the pointer that the driver gave, and the caller says it is idle.
-            let _ = unsafe { sys::cuMemFreeHost(host.as_ptr().sub(slack).cast()) };
+            let _ = unsafe { call!(cuMemFreeHost(host.as_ptr().sub(slack).cast())) };
         }
     }
 

@@ -9,8 +9,9 @@ use cudarc::driver::sys::CUstream;
 use millpond_alloc_core::{Error, Fence, Result, Stream};
 
 use crate::context::{Context, Entered};
-use crate::driver::{call, error};
+use crate::driver::call;
 use crate::held;
+use crate::native::Native;
 use crate::timeline::{Loan, Timeline, is_capturing};
 
 /// A second number for the device's default stream, since to pinned memory the first is the host.
@@ -34,7 +35,7 @@ pub(crate) enum Work {
 #[derive(Debug)]
 pub(crate) struct Streams {
     pub(crate) context: Arc<Context>,
-    /// Never held across a driver call.
+    /// Never held across a driver call, nor while a timeline's lock is taken.
     table: RwLock<Table>,
 }
 
@@ -49,7 +50,8 @@ struct Table {
 
 impl Streams {
     pub(crate) fn new(context: Arc<Context>) -> Arc<Self> {
-        let default = Timeline::new(Stream::DEFAULT, context.native().default_stream(), false);
+        let default = Native::adopt(context.native().default_stream());
+        let default = Timeline::new(Stream::DEFAULT, default, false);
         let timelines = [(Stream::DEFAULT, default.clone()), (DEVICE_DEFAULT, default)].into();
         let table = Table { next: DEVICE_DEFAULT.id() + 1, timelines, by_address: BTreeMap::new() };
         Arc::new(Self { context, table: RwLock::new(table) })
@@ -69,8 +71,16 @@ impl Streams {
     }
 
     pub(crate) fn native(&self, stream: Stream) -> Result<Arc<CudaStream>> {
-        let native = self.timeline(stream)?.and_then(|line| held(line.native.read()).clone());
-        native.ok_or_else(|| closed(stream))
+        let timeline = self.timeline(stream)?.ok_or_else(|| closed(stream))?;
+        if let Some(Native { shared: Some(shared), .. }) = &*held(timeline.native.read()) {
+            return Ok(Arc::clone(shared));
+        }
+        let entered = self.context.enter()?;
+        let mut native = held(timeline.native.write());
+        let shared =
+            native.as_mut().ok_or_else(|| closed(stream))?.share(&self.context, &entered)?;
+        held(self.table.write()).by_address.insert(Arc::as_ptr(&shared).addr(), stream);
+        Ok(shared)
     }
 
     /// The number of `native`, if it has one. Makes no driver call.
@@ -93,7 +103,7 @@ impl Streams {
             return Err(Error::Unsupported(why.into()));
         }
         self.sweep(&self.context.enter()?);
-        Ok(self.insert(Arc::clone(native), true))
+        Ok(self.insert(Native::adopt(Arc::clone(native))))
     }
 
     /// Keeps `stream` open, unless it is closed already.
@@ -110,18 +120,18 @@ impl Streams {
     pub(crate) fn create(&self) -> Result<Stream> {
         let entered = self.context.enter()?;
         self.sweep(&entered);
-        let native = self.context.native().new_stream();
-        Ok(self.insert(native.map_err(|why| error("cuStreamCreate", why.0))?, false))
+        Ok(self.insert(Native::create(&entered)?))
     }
 
-    fn insert(&self, native: Arc<CudaStream>, adopted: bool) -> Stream {
+    fn insert(&self, native: Native) -> Stream {
         let mut table = held(self.table.write());
         let new = Stream::new(table.next);
+        let adopted = native.shared.as_ref().map(|shared| Arc::as_ptr(shared).addr());
         // Two threads may adopt one stream at once.
-        let stream = *table.by_address.entry(Arc::as_ptr(&native).addr()).or_insert(new);
+        let stream = adopted.map_or(new, |at| *table.by_address.entry(at).or_insert(new));
         if stream == new {
             table.next += 1;
-            table.timelines.insert(new, Timeline::new(new, native, adopted));
+            table.timelines.insert(new, Timeline::new(new, native, adopted.is_some()));
         }
         stream
     }
@@ -147,8 +157,8 @@ impl Streams {
     /// so that its fences are still true, and a later sweep tries again.
     fn wind_up(&self, entered: &Entered, timeline: &Timeline) {
         let Ok(native) = timeline.close(&self.context, entered) else { return };
-        if let Some(native) = native {
-            held(self.table.write()).by_address.remove(&Arc::as_ptr(&native).addr());
+        if let Some(Native { shared: Some(shared), .. }) = &native {
+            held(self.table.write()).by_address.remove(&Arc::as_ptr(shared).addr());
         }
         if timeline.retire(entered).is_ok() {
             self.forget_if_finished(timeline);
@@ -200,10 +210,10 @@ impl Streams {
         let Some((_, event)) = earlier.event(fence.value())? else { return Ok(()) };
         let entered = self.context.enter()?;
         if let Some(native) = &*held(later.native.read())
-            && !is_capturing(&entered, native.cu_stream())?
+            && !is_capturing(&entered, native.raw())?
         {
             // SAFETY: both are alive. The wait is for this record, whatever the event does later.
-            return unsafe { call!(cuStreamWaitEvent(native.cu_stream(), **event, 0)) };
+            return unsafe { call!(cuStreamWaitEvent(native.raw(), **event, 0)) };
         }
         // A graph cannot depend on an event from outside it, and a closed stream takes no call.
         self.wait(fence)
@@ -221,7 +231,7 @@ impl Streams {
         if let Some(timeline) = self.timeline(stream)?
             && let Some(native) = &*held(timeline.native.read())
         {
-            let native = native.cu_stream();
+            let native = native.raw();
             // Recorded storage seems to be filled, and shows an earlier owner's bytes until the
             // graph runs. Only the caller of `Graph::capture` has promised not to look.
             let allowed = work == Work::Capturable && timeline.is_recorded_by_this_thread();

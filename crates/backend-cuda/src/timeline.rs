@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 use std::thread::{self, ThreadId};
 
-use cudarc::driver::CudaStream;
-use cudarc::driver::sys::{self, CUresult, CUstream, CUstreamCaptureStatus};
+use cudarc::driver::sys::CUstream;
 use millpond_alloc_core::{Error, Result, Stream};
 
 use crate::context::{Context, Entered, Event};
-use crate::driver::{call, check};
+use crate::driver::{self, call};
 use crate::held;
+use crate::native::Native;
 
 /// The most events that one stream keeps.
 const MAX_EVENTS: usize = 256;
@@ -21,7 +21,7 @@ pub(crate) struct Timeline {
     pub(crate) id: Stream,
     /// `None` once closed. Shared to queue work; exclusive to close or to begin a capture, so that
     /// neither comes between a look at the stream and the call that relies on it.
-    pub(crate) native: RwLock<Option<Arc<CudaStream>>>,
+    pub(crate) native: RwLock<Option<Native>>,
     /// Whether it closes as soon as we hold the last handle.
     adopted: bool,
     /// Whether it was asked to close, which must wait while it is capturing or lent. Only a hint
@@ -76,7 +76,7 @@ impl Events {
 }
 
 impl Timeline {
-    pub(crate) fn new(id: Stream, native: Arc<CudaStream>, adopted: bool) -> Arc<Self> {
+    pub(crate) fn new(id: Stream, native: Native, adopted: bool) -> Arc<Self> {
         Arc::new(Self {
             id,
             native: RwLock::new(Some(native)),
@@ -91,7 +91,7 @@ impl Timeline {
     /// The value of a fence after all its work, or `None` if that is known to be done.
     pub(crate) fn record(&self, context: &Arc<Context>, entered: &Entered) -> Result<Option<u64>> {
         match &*held(self.native.read()) {
-            Some(native) => self.push(context, entered, native.cu_stream()).map(Some),
+            Some(native) => self.push(context, entered, native.raw()).map(Some),
             None => Ok(held(self.events.lock()).queue.back().map(|&(value, _)| value)),
         }
     }
@@ -148,7 +148,9 @@ impl Timeline {
         // Unlike a look at the counts, `get_mut` orders us after the user's last call.
         let dropped = || {
             let native = self.native.try_write();
-            native.is_ok_and(|mut native| native.as_mut().and_then(Arc::get_mut).is_some())
+            native.is_ok_and(|mut native| {
+                native.as_mut().and_then(|native| Arc::get_mut(native.shared.as_mut()?)).is_some()
+            })
         };
         self.closing.load(Ordering::Relaxed) || self.adopted && dropped()
     }
@@ -159,14 +161,14 @@ impl Timeline {
         &self,
         context: &Arc<Context>,
         entered: &Entered,
-    ) -> Result<Option<Arc<CudaStream>>> {
+    ) -> Result<Option<Native>> {
         self.closing.store(true, Ordering::Relaxed);
         let mut native = held(self.native.write());
         if Arc::get_mut(&mut *held(self.loans.lock())).is_none() {
             return Err(Error::Recording(self.id));
         }
         if let Some(native) = &*native {
-            self.push(context, entered, native.cu_stream())?;
+            self.push(context, entered, native.raw())?;
         }
         Ok(native.take())
     }
@@ -209,12 +211,6 @@ impl Timeline {
 
 /// Whether work on `native` would go into a graph, or spoil one.
 pub(crate) fn is_capturing(_: &Entered, native: CUstream) -> Result<bool> {
-    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    // SAFETY: the caller keeps the stream alive, and the pointer is to a local.
-    match unsafe { sys::cuStreamIsCapturing(native, &mut status) } {
-        // The default stream, while a stream that it would wait for is capturing.
-        CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
-        code => check("cuStreamIsCapturing", code)
-            .map(|()| status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE),
-    }
+    // SAFETY: the caller keeps the stream alive, and a context is current.
+    unsafe { driver::is_capturing(native) }
 }

@@ -66,6 +66,7 @@ impl Driver {
         }
         self.deinitialized = false;
         self.prompt = false;
+        self.capture_status = None;
         self.captures.clear();
         self.calls.clear();
         self.faults.clear();
@@ -116,7 +117,8 @@ impl Driver {
                 code: code.parse().ok()?,
             }),
             ["prompt"] => self.prompt = true,
-            ["clear-faults"] => self.faults.clear(),
+            ["capture-status", status] => self.capture_status = Some(status.parse().ok()?),
+            ["clear-faults"] => (self.faults, self.capture_status) = (Vec::new(), None),
             [verb @ ("hold" | "release"), stream] => {
                 let stream = match stream.parse().ok()? {
                     0 | 1 => self.stream(0).ok()?,

@@ -58,6 +58,8 @@ pub(crate) struct Driver {
     pub(crate) deinitialized: bool,
     /// Work runs as soon as it is queued.
     pub(crate) prompt: bool,
+    /// The capture status that every stream reports, in place of its own.
+    pub(crate) capture_status: Option<u32>,
     pub(crate) devices: [Device; DEVICES],
     pub(crate) contexts: BTreeMap<Handle, Context>,
     /// Every context there has been.

@@ -152,6 +152,11 @@ impl Controls {
         self.send(&format!("fail {call} 0 {code}"));
     }
 
+    /// Has every stream report this capture status, until [`clear_faults`](Self::clear_faults).
+    pub fn report_capture_status(&self, status: u32) {
+        self.send(&format!("capture-status {status}"));
+    }
+
     /// Cancels the failures that were asked for.
     pub fn clear_faults(&self) {
         self.send("clear-faults");

@@ -1,12 +1,11 @@
 //! Gives the caller's raw stream handles the numbers that pools know streams by.
 
 use std::collections::BTreeMap;
-use std::ptr;
 use std::sync::{Arc, RwLock};
 
-use millpond::cuda::Cuda;
 use millpond::cuda::cudarc::driver::CudaStream;
-use millpond::cuda::cudarc::driver::sys::{self, CUresult, CUstream, CUstreamCaptureStatus};
+use millpond::cuda::cudarc::driver::sys::CUstream;
+use millpond::cuda::{Cuda, handles};
 use millpond::{Backend, Error, Result, Stream};
 
 use crate::held;
@@ -22,13 +21,8 @@ pub(crate) struct Handle(CUstream);
 
 impl Handle {
     pub(crate) fn is_capturing(self) -> Result<bool> {
-        let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let mut status = none;
-        if self.0.addr() > LEGACY {
-            // SAFETY: the stream is alive, and the pointer is to a local.
-            check("cuStreamIsCapturing", unsafe { sys::cuStreamIsCapturing(self.0, &mut status) })?;
-        }
-        Ok(status != none)
+        // SAFETY: the stream is alive, and is not a default one.
+        Ok(self.0.addr() > LEGACY && unsafe { handles::is_capturing(self.0) }?)
     }
 }
 
@@ -47,10 +41,8 @@ impl Streams {
         } else if let Some(&(stream, _)) = held(self.0.read()).get(&raw.addr()) {
             return Ok(Some(stream));
         }
-        let mut context = ptr::null_mut();
-        // SAFETY: the stream is alive, and the pointer is to a local.
-        check("cuStreamGetCtx", unsafe { sys::cuStreamGetCtx(raw, &mut context) })?;
-        if context != device.context().cu_ctx() {
+        // SAFETY: the stream is alive, and is not a default one.
+        if unsafe { handles::context_of(raw) }? != device.context().cu_ctx() {
             return Ok(None);
         }
         let mut known = held(self.0.write());
@@ -76,8 +68,4 @@ impl Streams {
         known.remove(&raw.addr());
         Ok(())
     }
-}
-
-fn check(call: &str, code: CUresult) -> Result<()> {
-    code.result().map_err(|_| Error::Device(format!("{call} failed with {code:?}")))
 }

@@ -77,6 +77,11 @@ fn marked_steps_let_a_pool_plan() -> Outcome {
 }
 
 #[test]
+fn an_unknown_answer_of_the_driver_is_an_error_with_its_number() -> Outcome {
+    passes("unknown_codes", "")
+}
+
+#[test]
 fn a_bad_setting_is_named() -> Outcome {
     passes("bad_settings", "limt=1GiB")
 }

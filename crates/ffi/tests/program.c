@@ -173,6 +173,18 @@ static void pytorch(void) {
     OK(*millpond_last_error());
 }
 
+static void unknown_codes(void) {
+    void *block;
+    millpond_stream stream = slow_stream(0);
+    OK(*millpond_test_driver_control("fail cuStreamGetCtx 1 12345"));
+    FAILS(millpond_alloc(0, 1, stream, &block), MILLPOND_DEVICE_ERROR, "12345");
+    OK(millpond_alloc(0, 1, stream, &block));
+    OK(*millpond_test_driver_control("fail cuStreamIsCapturing 1 12345"));
+    FAILS(millpond_alloc(0, 1, stream, &block), MILLPOND_DEVICE_ERROR, "12345");
+    OK(*millpond_test_driver_control("capture-status 77"));
+    FAILS(millpond_alloc(0, 1, stream, &block), MILLPOND_DEVICE_ERROR, "77");
+}
+
 /* Under limit=64MiB. */
 static void pytorch_out_of_memory(void) { millpond_torch_alloc(65 * MIB, 0, NULL); }
 
@@ -197,7 +209,8 @@ int main(int count, char **arguments) {
     CHECK(count == 2);
 #define SCENARIO(name) if (!strcmp(arguments[1], #name)) name(); else
     SCENARIO(books) SCENARIO(mistakes) SCENARIO(streams) SCENARIO(two_devices) SCENARIO(pytorch)
-    SCENARIO(pytorch_out_of_memory) SCENARIO(steps) SCENARIO(bad_settings) return 2;
+    SCENARIO(pytorch_out_of_memory) SCENARIO(steps) SCENARIO(bad_settings)
+    SCENARIO(unknown_codes) return 2;
     OK(*millpond_test_driver_control("violations"));
     return 0;
 }

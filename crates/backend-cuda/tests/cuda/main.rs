@@ -1,6 +1,7 @@
 //! The CUDA back end, on a GPU if there is one and on the test driver if not.
 #![cfg(target_os = "linux")]
 
+mod codes;
 mod compute;
 mod device;
 mod dlpack;

@@ -132,3 +132,16 @@ fn a_stream_is_not_closed_between_a_spans_loan_and_its_work() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn a_created_stream_keeps_its_number_and_its_order_when_cudarc_is_given_it() -> Outcome {
+    let _session = start();
+    let device = Cuda::open(0)?;
+    let (pool, id) = (Pool::builder(&device).build()?, device.create_stream()?);
+    let storage = filled(&pool, id, MIB, 7)?;
+    let native = device.native_stream(id)?;
+    assert_eq!(device.adopt_stream(&native)?, id);
+    assert!(holds(&storage, 7)? && device.context().is_in_multi_stream_mode());
+    drop((storage, pool, device));
+    Ok(native.synchronize()?)
+}

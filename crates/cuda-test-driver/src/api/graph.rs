@@ -8,7 +8,9 @@ use crate::status::{self, Result, refusal};
 /// The stream's `CUstreamCaptureStatus`, and its capture's id.
 fn capture_status(driver: &mut Driver, stream: Handle) -> Result<(u32, Handle)> {
     let stream = driver.stream(stream)?;
-    if !driver.implicit_captures(stream).is_empty() {
+    if let Some(status) = driver.capture_status {
+        return Ok((status, 0));
+    } else if !driver.implicit_captures(stream).is_empty() {
         return Err(refusal(status::STREAM_CAPTURE_IMPLICIT));
     }
     let Some(id) = driver.capture_of(stream) else { return Ok((0, 0)) };
