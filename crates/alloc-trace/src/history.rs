@@ -202,7 +202,6 @@ impl Devices {
     /// The trace of the `wanted` device, or else of the busiest.
     pub(crate) fn into_trace(self, wanted: Option<&str>, budget: &Budget) -> Result<Trace, Fault> {
         let names = self.histories.keys().map(|&name| spell(name)).collect::<Vec<_>>().join(", ");
-        let several = self.histories.len() > 1;
         let wanted = wanted.map(|name| name.trim().to_ascii_lowercase());
         let matches = |&(kind, index): &DeviceName| {
             wanted.as_deref().is_none_or(|wanted| {
@@ -211,6 +210,7 @@ impl Devices {
                     || index.is_some_and(|index| wanted.parse() == Ok(index))
             })
         };
+        let several = self.histories.keys().filter(|name| matches(name)).count() > 1;
         // Reversed, so that a tie goes to the first device.
         let candidates = self.histories.into_iter().rev().filter(|(name, _)| matches(name));
         let Some((name, history)) = candidates.max_by_key(|(_, history)| history.busyness()) else {
@@ -222,7 +222,7 @@ impl Devices {
             }));
         };
         let mut trace = history.into_trace(self.steps, budget)?;
-        if several && wanted.is_none() {
+        if several {
             let name = spell(name);
             trace
                 .warnings

@@ -131,6 +131,18 @@ fn another_device_can_be_chosen() {
 }
 
 #[test]
+fn a_kind_that_names_several_devices_says_which_was_taken() {
+    let trace = Trace::read_device(SNAPSHOT, "t", Some("cuda")).unwrap();
+    assert!(trace.warnings()[0].contains("busiest, cuda:1"));
+}
+
+#[test]
+fn spaces_around_a_name_hide_no_event_of_a_profile() {
+    let padded = str::from_utf8(PROFILE).unwrap().replacen("[memory]", " [memory] ", 1);
+    assert_eq!(rows(&read(padded)), rows(&read(PROFILE)));
+}
+
+#[test]
 fn every_format_may_be_gzipped_but_not_cut_off_then() {
     for file in [SNAPSHOT, PROFILE, RMM] {
         let packed = gzip(file);

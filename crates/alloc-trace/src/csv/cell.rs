@@ -60,7 +60,7 @@ fn unusual_number(text: &str) -> Result<u64, &'static str> {
     let whole = [".0", ".00", ",0", ",00"].iter().find_map(|zeros| text.strip_suffix(zeros));
     let parsed = match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
         Some(hex) => u64::from_str_radix(hex, 16),
-        None => whole.unwrap_or(text).parse(),
+        None => every_digit(text).as_deref().or(whole).unwrap_or(text).parse(),
     };
     let numeric = |marks: &str| {
         text.contains(|c: char| c.is_ascii_digit())
@@ -73,6 +73,14 @@ fn unusual_number(text: &str) -> Result<u64, &'static str> {
         _ if numeric(".,eE+-") => "is ambiguous: an exponent may hide digits, so write them all",
         _ => "is not a whole number",
     })
+}
+
+/// The digits of a number such as `1.024E+03`, whose exponent hides none.
+fn every_digit(text: &str) -> Option<String> {
+    let (digits, exponent) = text.split_once(['e', 'E'])?;
+    let (first, rest) = digits.split_once(['.', ',']).unwrap_or((digits, ""));
+    let (rest, spare) = rest.split_at_checked(exponent.strip_prefix('+')?.parse().ok()?)?;
+    spare.bytes().all(|digit| digit == b'0').then(|| [first, rest].concat())
 }
 
 /// Yes or no; an empty cell is no.

@@ -141,7 +141,8 @@ impl Profile<'_> {
     fn add(&mut self, event: RawEvent) -> io::Result<()> {
         // Even an empty event takes time.
         self.budget.work(64);
-        let (name, category) = (event.name.as_str().unwrap_or(""), event.cat.as_str());
+        let (name, category) =
+            (event.name.as_str().unwrap_or("").trim(), event.cat.as_str().map(str::trim));
         let thread = (event.pid.as_i64(), event.tid.as_i64());
         if name == "[memory]" || name == "[OutOfMemory]" {
             let change = change(&event, thread, self.changes.len(), name != "[memory]");
