@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ffi::CStr;
+use std::slice;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream};
@@ -13,6 +14,7 @@ use crate::Pinned;
 use crate::context::Context;
 use crate::driver::{Driver, call, code, describe};
 use crate::paging::Pages;
+use crate::pinned::locked;
 use crate::streams::{Streams, Work};
 
 /// What `cuMemAlloc` gives, and so what kernels and cuBLAS expect.
@@ -214,6 +216,13 @@ unsafe impl Backend for Cuda {
         to: Location<'_>,
         stream: Stream,
     ) -> Result<bool> {
+        if let Some(source) = from.location().and_then(locked) {
+            from.synchronize()?;
+            // SAFETY: the caller vouches for the target, and these are the span's settled bytes.
+            let bytes = unsafe { slice::from_raw_parts(source, from.len() as usize) };
+            // SAFETY: as above.
+            return unsafe { self.write(to, bytes, stream) }.map(|()| true);
+        }
         let (Ok(peer), Some(source)) = (streams_of(from), from.address()) else { return Ok(false) };
         let (theirs, ours) = (peer.context.native().cu_ctx(), self.context().cu_ctx());
         let (to, len) = (address(to)?, from.len() as usize);

@@ -24,6 +24,7 @@ mod context;
 mod device;
 mod driver;
 mod graph;
+mod mirror;
 mod native;
 mod paging;
 mod pinned;

@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaStream, sys};
+use cudarc::driver::CudaStream;
 use millpond_alloc_core::{
     Backend, Error, Facts, Fence, Location, MemoryKind, Region, Result, Reuse, Span, SpanMut,
     Stream,
@@ -13,24 +13,29 @@ use millpond_alloc_core::{
 
 use crate::device::{MAX_REGION, streams_of, with_slack};
 use crate::driver::call;
+use crate::mirror::Mirror;
 use crate::streams::{DEVICE_DEFAULT, Streams, Work};
 
-/// A cache line. The driver's allocations are aligned to at least this.
+/// A cache line.
 const ALIGNMENT: u64 = 64;
+
+/// Locked for every context, and open to kernels.
+const PORTABLE_AND_MAPPED: u32 = 1 | 2;
 
 /// Host memory that a device copies to and from directly. It comes from
 /// [`Cuda::pinned`](crate::Cuda::pinned).
 ///
 /// Here [`Stream::DEFAULT`] is the host, which is always idle, so a block that no copy used is
 /// reused with no driver call. Every other stream has the number that it has on the device.
+///
+/// Each byte has two addresses. The driver knows the block's *address* as page-locked. Its *host
+/// pointer*, and so every slice, looks like ordinary memory: cudarc's safe copies would go on using
+/// a page-locked slice after they return.
 #[derive(Debug)]
 pub struct Pinned {
     facts: Facts,
     streams: Arc<Streams>,
 }
-
-/// How far into the driver's allocation a region starts.
-struct Slack(usize);
 
 impl Pinned {
     pub(crate) fn new(streams: Arc<Streams>, device: &str) -> Arc<Self> {
@@ -44,7 +49,7 @@ impl Pinned {
     }
 }
 
-// SAFETY: regions are the driver's allocations of ordinary cached host memory, and fences are the
+// SAFETY: regions are mappings of our own of ordinary cached host memory, and fences are the
 // device's. Nothing is ever queued on the default stream.
 unsafe impl Backend for Pinned {
     fn facts(&self) -> &Facts {
@@ -52,32 +57,35 @@ unsafe impl Backend for Pinned {
     }
 
     fn acquire(&self, size: u64, align: u64) -> Result<Region> {
-        let padded = with_slack(&self.facts, size, align)?;
+        let len = with_slack(&self.facts, size, ALIGNMENT)?;
         let _entered = self.streams.context.enter()?;
-        // Not write-combined, as cudarc's is: the host reads that very slowly.
-        let (mut start, flags) = (ptr::null_mut(), sys::CU_MEMHOSTALLOC_PORTABLE);
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(cuMemHostAlloc(&mut start, padded, flags), room: size) }?;
-        let slack = start.addr().next_multiple_of(align.max(ALIGNMENT) as usize) - start.addr();
-        match NonNull::new(start.cast::<u8>().wrapping_add(slack)) {
-            Some(host) if slack <= padded - size as usize => {
-                Ok(Region::new(size, Slack(slack)).with_host(host))
-            }
-            _ => {
-                // SAFETY: it was allocated above, and is known to no one.
-                let _ = unsafe { call!(cuMemFreeHost(start)) };
-                Err(Error::Device(format!("cuMemHostAlloc gave the misaligned {start:p}")))
+        let mirror = usize::try_from(align).ok().and_then(|align| Mirror::new(len, align));
+        let mirror = mirror.ok_or(Error::DeviceFull(size))?;
+        let (host, locked) = (mirror.first, mirror.second.as_ptr());
+        // SAFETY: the pages are mapped until they are unregistered, and are known to no one yet.
+        unsafe {
+            let flags = PORTABLE_AND_MAPPED;
+            if let Err(error) = call!(cuMemHostRegister_v2(locked.cast(), len, flags), room: size) {
+                mirror.unmap();
+                return Err(error);
             }
         }
+        Ok(Region::new(size, mirror)
+            .with_address(locked.expose_provenance() as u64)
+            .with_host(host))
     }
 
     unsafe fn release(&self, region: Region) {
         if let Ok(_entered) = self.streams.context.enter()
-            && let Some(host) = region.host()
-            && let Some(Slack(slack)) = region.into_native()
+            && let Some(mirror) = region.into_native::<Mirror>()
         {
-            // SAFETY: this is the pointer that the driver gave, and the caller says it is idle.
-            let _ = unsafe { call!(cuMemFreeHost(host.as_ptr().sub(slack).cast())) };
+            // SAFETY: this is the pointer that was registered, and the caller says that it is idle.
+            unsafe {
+                // Otherwise the driver would take the next thing at this address for our pages.
+                if call!(cuMemHostUnregister(mirror.second.as_ptr().cast())).is_ok() {
+                    mirror.unmap();
+                }
+            }
         }
     }
 
@@ -87,10 +95,10 @@ unsafe impl Backend for Pinned {
         to: Location<'_>,
         stream: Stream,
     ) -> Result<bool> {
-        let (Ok(_), Some(to)) = (streams_of(from), to.host()) else { return Ok(false) };
+        let (Ok(_), Some(to)) = (streams_of(from), locked(to)) else { return Ok(false) };
         self.synchronize(stream)?;
         // SAFETY: the caller has the target to itself, and no work on it is left.
-        from.read(unsafe { slice::from_raw_parts_mut(to.as_ptr(), from.len() as usize) })?;
+        from.read(unsafe { slice::from_raw_parts_mut(to, from.len() as usize) })?;
         Ok(true)
     }
 
@@ -155,12 +163,14 @@ pub unsafe fn copy_async(
     let on_device = streams.adopt(stream)?;
     let on_host = if on_device == Stream::DEFAULT { DEVICE_DEFAULT } else { on_device };
     let (host, device) = if upload { (from, &**to) } else { (&**to, from) };
-    let (Some(host), Some(device), len @ 1..) = (host.host(), device.address(), from.len()) else {
+    // A region that others pinned has only the one pointer.
+    let host = host.location().and_then(locked).or(host.host().map(NonNull::as_ptr));
+    let (Some(host), Some(device), len @ 1..) = (host, device.address(), from.len()) else {
         return Ok(None);
     };
     from.read_on(if upload { on_host } else { on_device })?;
     to.write_on(if upload { on_device } else { on_host })?;
-    let (host, len) = (host.as_ptr().cast(), len as usize);
+    let (host, len) = (host.cast(), len as usize);
     // SAFETY: the stream follows the other users of both spans. It is marked on both blocks, so
     // their bytes are not reused before the copy ends, and the caller vouches for the host.
     streams.run(on_device, Work::Queued, |native| unsafe {
@@ -171,6 +181,13 @@ pub unsafe fn copy_async(
         }
     })?;
     streams.record(on_device)
+}
+
+/// The pointer that the device copies through directly, if `at` is in pinned memory.
+pub(crate) fn locked(at: Location<'_>) -> Option<*mut u8> {
+    // SAFETY: no byte is touched through the value, and nothing is destroyed.
+    let mirror = unsafe { at.region.native::<Mirror>() }?;
+    Some(mirror.second.as_ptr().wrapping_add(at.offset as usize))
 }
 
 fn pinned<'a>(span: &Span<'a>) -> Option<&'a Streams> {

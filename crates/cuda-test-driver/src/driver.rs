@@ -253,7 +253,7 @@ impl Driver {
         let streams = self.streams.values().filter(|stream| !stream.destroyed).count();
         [
             ("allocations", spans(&[Kind::Plain, Kind::Ordered, Kind::Graph])),
-            ("pinned", spans(&[Kind::Pinned])),
+            ("pinned", spans(&[Kind::Pinned, Kind::Registered])),
             ("mappings", spans(&[Kind::Mapped])),
             ("ranges", self.memory.ranges.len()),
             ("handles", self.memory.backings.values().filter(|backing| backing.held).count()),

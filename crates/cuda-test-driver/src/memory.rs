@@ -23,6 +23,8 @@ pub(crate) enum Kind {
     Graph,
     Mapped,
     Pinned,
+    /// The program's own memory, which `cuMemHostRegister` locked at these addresses alone.
+    Registered,
 }
 
 /// A run of usable addresses.
@@ -89,7 +91,8 @@ impl Memory {
     }
 
     pub(crate) fn is_pinned(&self, address: u64) -> bool {
-        self.span_at(address).is_some_and(|(_, span)| span.kind == Kind::Pinned)
+        self.span_at(address)
+            .is_some_and(|(_, span)| matches!(span.kind, Kind::Pinned | Kind::Registered))
     }
 
     /// The starts of the mappings that make up exactly these addresses.

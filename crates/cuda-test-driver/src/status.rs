@@ -37,6 +37,7 @@ codes! {
     ILLEGAL_ADDRESS = 700, "an illegal memory access was encountered";
     PEER_ACCESS_ALREADY_ENABLED = 704, "peer access is already enabled";
     CONTEXT_IS_DESTROYED = 709, "context is destroyed";
+    HOST_MEMORY_ALREADY_REGISTERED = 712, "the memory is already registered";
     LAUNCH_FAILED = 719, "unspecified launch failure";
     NOT_PERMITTED = 800, "operation not permitted";
     NOT_SUPPORTED = 801, "operation not supported";

@@ -57,3 +57,73 @@ fn a_copy_whose_wait_fails_does_not_outlast_its_call() -> Outcome {
     assert!(holds(&next, 2)?);
     Ok(())
 }
+
+#[test]
+fn cudarcs_upload_from_a_pinned_slice_misses_a_later_write() -> Outcome {
+    let _session = start();
+    let device = Cuda::open(0)?;
+    let (pinned, stream) =
+        (Pool::builder(device.pinned()).build()?, device.context().new_stream()?);
+    let made = || filled(&pinned, Stream::DEFAULT, MIB, 1);
+    let exported = made()?.into_dlpack(&[MIB as usize], Stream::DEFAULT)?;
+    let imported = Storage::from_dlpack(exported, cpu::open()?, Stream::DEFAULT)?;
+    for mut source in [made()?, imported] {
+        let by_slice = stream.clone_htod(source.as_slice::<u8>()?)?;
+        let by_span = stream.clone_htod(source.span()?.into_host_slice()?)?;
+        let bytes = source.as_mut_slice::<u8>()?;
+        let by_mut_slice = stream.clone_htod(bytes)?;
+        bytes.fill(2);
+        for copy in [by_slice, by_span, by_mut_slice] {
+            assert!(stream.clone_dtoh(&copy)? == vec![1; MIB as usize]);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn cudarcs_download_into_a_pinned_slice_is_over_when_it_returns() -> Outcome {
+    let _session = start();
+    let device = Cuda::open(0)?;
+    let (pinned, stream) =
+        (Pool::builder(device.pinned()).build()?, device.context().new_stream()?);
+    let source = stream.clone_htod(&vec![1u8; MIB as usize])?;
+    let mut target = filled(&pinned, Stream::DEFAULT, MIB, 0)?;
+    stream.memcpy_dtoh(&source, target.as_mut_slice::<u8>()?)?;
+    let arrived = holds(&target, 1)?;
+    drop(target);
+    let next = filled(&pinned, Stream::DEFAULT, MIB, 2)?;
+    stream.synchronize()?;
+    assert!(arrived && holds(&next, 2)?);
+    Ok(())
+}
+
+#[test]
+fn transfers_use_the_locked_pages_and_do_not_wait() -> Outcome {
+    let session = start();
+    let Some(driver) = session.controls_or_skip() else { return Ok(()) };
+    let device = Cuda::open(0)?;
+    let (pool, pinned) = (Pool::builder(&device).build()?, Pool::builder(device.pinned()).build()?);
+    let (source, stream) = (filled(&pool, Stream::DEFAULT, 4, 1)?, device.context().new_stream()?);
+    let target = filled(&pinned, Stream::DEFAULT, 4, 0)?;
+    let first = target.host_ptr().ok_or("no pointer")?;
+    driver.hold_stream(stream.cu_stream());
+    let transfer = source.download(target, &stream)?;
+    // SAFETY: the transfer keeps the byte alive, and the test driver runs no work meanwhile.
+    assert_eq!(unsafe { first.read() }, 0);
+    assert!(holds(&transfer.wait()?, 1)?);
+    Ok(())
+}
+
+#[test]
+fn both_addresses_of_a_pinned_block_are_aligned() -> Outcome {
+    let _session = start();
+    let pool = Pool::builder(Cuda::open(0)?.pinned()).build()?;
+    let blocks =
+        (6..23).map(|bits| Ok((1 << bits, pool.allocate(&Request::new(100).align(1 << bits))?)));
+    for (align, block) in blocks.collect::<Result<Vec<_>>>()? {
+        let host = block.host().map(|host| host.addr().get() as u64);
+        assert_eq!([host, block.address()].map(|at| at.map(|at| at % align)), [Some(0); 2]);
+        pool.deallocate(block)?;
+    }
+    Ok(())
+}

@@ -2,7 +2,7 @@
 
 use super::{Out, ordinal, present};
 use crate::driver::{DEVICES, Driver, Handle, unknown};
-use crate::memory::{Kind, Span};
+use crate::memory::{FIRST_ADDRESS, Kind, Span};
 use crate::queue::Work;
 use crate::status::{self, Result, require, violation};
 
@@ -78,6 +78,24 @@ export! {
 
     fn cuMemFreeHost(driver, address: u64) {
         free(driver, address, &[Kind::Pinned])
+    }
+
+    fn cuMemHostRegister_v2(driver, address: u64, size: u64, flags: u32) {
+        let context = driver.current()?;
+        driver.forbid_unsafe_call()?;
+        require!(flags < 16, INVALID_VALUE, "{flags:#x} has unknown flags");
+        let end = address.saturating_add(size);
+        let valid = address != 0 && size > 0 && end < FIRST_ADDRESS;
+        require!(valid, INVALID_VALUE, "{size} bytes at {address:#x} are not host memory");
+        let last = driver.memory.spans.range(..end).next_back();
+        let apart = last.is_none_or(|(start, span)| start + span.size <= address);
+        require!(apart, HOST_MEMORY_ALREADY_REGISTERED, "some of the bytes are pinned already");
+        driver.insert_span(address, Span::new(Kind::Registered, size, Some(context), 0));
+        Ok(())
+    }
+
+    fn cuMemHostUnregister(driver, address: u64) {
+        free(driver, address, &[Kind::Registered])
     }
 
     fn cuMemHostGetDevicePointer_v2(driver, out: Out<u64>, address: u64, flags: u32) {

@@ -144,3 +144,19 @@ fn a_device_can_lack_virtual_memory() {
     assert_eq!([0, 1].map(|device| get!(cuDeviceGetAttribute(has, device))), [0, 1]);
     assert_eq!(raw!(cuMemCreate(&mut 0, PAGE, PROPERTIES.as_ptr().cast(), 0)), 801);
 }
+
+#[test]
+fn registered_memory_is_read_late_and_stays_until_its_work_is_done() {
+    let rig = Rig::new();
+    let mut bytes = [1u8; 16];
+    let host = bytes.as_mut_ptr();
+    ok!(cuMemHostRegister_v2(host.cast(), 16, 0));
+    breaks!(rig, 712, "pinned already", cuMemHostRegister_v2(host.add(8).cast(), 8, 0));
+    ok!(cuMemcpyHtoDAsync_v2(rig.memory, host.cast(), 16, rig.a));
+    breaks!(rig, 1, "queued work", cuMemHostUnregister(host.cast()));
+    // SAFETY: the array is alive.
+    unsafe { host.write(2) };
+    ok!(cuStreamSynchronize(rig.a));
+    assert_eq!(rig.peek(), 2);
+    ok!(cuMemHostUnregister(host.cast()));
+}
