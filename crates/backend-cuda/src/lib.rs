@@ -2,7 +2,7 @@
 //!
 //! - [`Cuda`] is a device's own memory, with paging where the device has virtual memory.
 //! - [`Pinned`] is page-locked host memory, and [`copy_async`] moves bytes between the two.
-//! - [`CudaSpan`] and [`CudaSpanMut`] go to cudarc's launches, copies and cuBLAS.
+//! - [`CudaSpan`] and [`CudaSpanMut`] go to cudarc's launches, and as [`Raw`] to cuBLAS.
 //! - [`Graph`] records work once, and keeps its memory in place for every launch.
 //!
 //! The driver is loaded at run time, so this builds with no toolkit. Every call runs in its
@@ -28,6 +28,8 @@ mod mirror;
 mod native;
 mod paging;
 mod pinned;
+mod raw;
+mod slices;
 mod span;
 mod streams;
 mod timeline;
@@ -36,6 +38,7 @@ pub use cudarc;
 pub use device::Cuda;
 pub use graph::Graph;
 pub use pinned::{Pinned, copy_async};
+pub use raw::Raw;
 pub use span::{CudaSpan, CudaSpanMut};
 
 /// For the C library, whose callers have bare handles.

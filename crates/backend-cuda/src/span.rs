@@ -1,14 +1,11 @@
-//! Typed spans that cudarc takes in place of its own slices.
+//! Typed spans that cudarc's launches take in place of its own slices.
 
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
-use cudarc::driver::{
-    CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, LaunchArgs, PushKernelArg,
-    SyncOnDrop,
-};
+use cudarc::driver::{CudaStream, DeviceSlice, DriverError, LaunchArgs, PushKernelArg, SyncOnDrop};
 use millpond_alloc_core::{Error, Result, Span, SpanMut, Stream};
 
 use crate::device::streams_of;
@@ -18,31 +15,31 @@ use crate::timeline::Loan;
 
 /// Elements on a CUDA device, borrowed for work that reads them.
 ///
-/// Making one marks its stream as a user of the block, and orders it after the last write. Copies
-/// and cuBLAS may take it on any stream. cudarc does not tell a kernel's arguments where they
-/// run, so **a launch must be on the stream that this was made for**.
+/// Making one marks its stream as a user of the block, and orders it after the last write. It goes
+/// to a kernel as it is, and to cuBLAS through [`raw`](Self::raw). cudarc does not tell a kernel's
+/// arguments where they run, so its `unsafe` launch must be on the stream that this was made for.
 #[derive(Debug)]
 pub struct CudaSpan<'a, T> {
-    span: Span<'a>,
-    target: Target<'a, T>,
+    pub(crate) span: Span<'a>,
+    pub(crate) target: Target<'a, T>,
 }
 
 /// As [`CudaSpan`], for work that also writes. Its stream follows all the block's other users.
 #[derive(Debug)]
 pub struct CudaSpanMut<'a, T> {
-    span: SpanMut<'a>,
-    target: Target<'a, T>,
+    pub(crate) span: SpanMut<'a>,
+    pub(crate) target: Target<'a, T>,
 }
 
 #[derive(Debug)]
-struct Target<'a, T> {
-    streams: &'a Streams,
-    stream: Arc<CudaStream>,
-    own: Loan,
+pub(crate) struct Target<'a, T> {
+    pub(crate) streams: &'a Streams,
+    pub(crate) stream: Arc<CudaStream>,
+    pub(crate) own: Loan,
     /// The other streams that cudarc took the pointer for.
     others: Mutex<Vec<Loan>>,
-    address: CUdeviceptr,
-    len: usize,
+    pub(crate) address: CUdeviceptr,
+    pub(crate) len: usize,
     element: PhantomData<T>,
 }
 
@@ -110,7 +107,7 @@ impl<T> Target<'_, T> {
         }
     }
 
-    /// The pointer for a kernel, once `mark` has prepared the span again: since it was made, a copy
+    /// The pointer for a kernel, once `mark` has prepared the span again: since it was made, cuBLAS
     /// may have used it on another stream.
     fn for_launch(&self, home: Stream, mark: impl FnOnce(Stream) -> Result<()>) -> &CUdeviceptr {
         if mark(self.own.id).is_err() {
@@ -119,11 +116,6 @@ impl<T> Target<'_, T> {
         }
         self.note_home(home, self.own.id);
         &self.address
-    }
-
-    fn read<'s>(&self, span: &Span<'_>, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
-        let marked = self.keep_open(stream).filter(|&id| span.read_on(id).is_ok());
-        self.pointer(span, stream, marked)
     }
 }
 
@@ -163,9 +155,14 @@ macro_rules! readable {
             }
         }
 
-        impl<T> DevicePtr<T> for $name<'_, T> {
-            fn device_ptr<'s>(&'s self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
-                self.target.read(&self.span, stream)
+        impl<T> $name<'_, T> {
+            pub(crate) fn pointer_to_read<'s>(
+                &self,
+                stream: &'s CudaStream,
+            ) -> (CUdeviceptr, SyncOnDrop<'s>) {
+                let open = self.target.keep_open(stream);
+                let marked = open.filter(|&id| self.span.read_on(id).is_ok());
+                self.target.pointer(&self.span, stream, marked)
             }
         }
 
@@ -180,8 +177,11 @@ macro_rules! readable {
 
 readable!(CudaSpan, CudaSpanMut);
 
-impl<T> DevicePtrMut<T> for CudaSpanMut<'_, T> {
-    fn device_ptr_mut<'s>(&'s mut self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
+impl<T> CudaSpanMut<'_, T> {
+    pub(crate) fn pointer_to_write<'s>(
+        &mut self,
+        stream: &'s CudaStream,
+    ) -> (CUdeviceptr, SyncOnDrop<'s>) {
         let marked = self.target.keep_open(stream).filter(|&id| self.span.write_on(id).is_ok());
         self.target.pointer(&self.span, stream, marked)
     }

@@ -7,7 +7,9 @@
 //! let device = Device::open("cuda:0")?;
 //! let stream = Cuda::of(&*device)?.context().new_stream()?;
 //! let storage = Storage::from_slice(device.default_pool()?, &[1.0f32, 2.0])?;
-//! assert_eq!(stream.clone_dtoh(&storage.cuda_on::<f32>(&stream)?)?, [1.0, 2.0]);
+//! let mut slice = stream.alloc_zeros::<f32>(2)?;
+//! storage.cuda_on::<f32>(&stream)?.copy_to(slice.as_view_mut())?;
+//! assert_eq!(stream.clone_dtoh(&slice)?, [1.0, 2.0]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

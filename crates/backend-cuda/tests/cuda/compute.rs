@@ -7,7 +7,7 @@ use cudarc::nvrtc::Ptx;
 use millpond::cuda::{Cuda, CudaStorage};
 use millpond::*;
 
-use crate::{Outcome, start};
+use crate::{Outcome, start, zero};
 
 const STORE_SEVEN: &str = "
 .version 7.0
@@ -55,7 +55,7 @@ fn a_kernel_gets_no_address_for_a_span_that_could_not_be_ordered() -> Outcome {
     let kernel = module.load_function("store_seven")?;
     let mut storage = Storage::from_slice(&pool, &[0u32])?;
     let mut span = storage.cuda_mut_on::<u32>(&stream)?;
-    device.context().default_stream().memset_zeros(&mut span)?;
+    zero(&device.context().default_stream(), &mut span)?;
     let mut launch = stream.launch_builder(&kernel);
     driver.fail_nth("cuEventRecord", 1, UNKNOWN);
     launch.arg(&mut span);
@@ -97,8 +97,8 @@ fn cublas_multiplies_pooled_matrices() -> Outcome {
         ldc: 2,
     };
     let a = a.cuda_on::<f32>(&stream)?;
-    // SAFETY: all three matrices are 2 by 2.
-    unsafe { blas.gemm(config, &a, &a, &mut square.cuda_mut_on::<f32>(&stream)?) }?;
+    // SAFETY: all three matrices are 2 by 2, and the stream is not capturing.
+    unsafe { blas.gemm(config, a.raw(), a.raw(), square.cuda_mut_on::<f32>(&stream)?.raw_mut()) }?;
     assert_eq!(square.to_vec::<f32>()?, [7.0, 10.0, 15.0, 22.0]);
     Ok(())
 }

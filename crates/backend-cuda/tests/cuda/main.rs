@@ -7,8 +7,13 @@ mod device;
 mod dlpack;
 mod graphs;
 mod pinned;
+mod slices;
 mod streams;
 
+use std::sync::Arc;
+
+use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
+use millpond::cuda::CudaSpanMut;
 use millpond::{DType, Pool, Storage, Stream};
 use millpond_cuda_test_driver::harness::start;
 
@@ -27,4 +32,13 @@ fn filled(pool: &Pool, stream: Stream, size: u64, byte: u8) -> millpond::Result<
 
 fn holds(storage: &Storage, byte: u8) -> millpond::Result<bool> {
     Ok(storage.to_bytes()? == vec![byte; storage.len()])
+}
+
+/// Has cudarc queue a write of the span on `stream`.
+fn zero<T: DeviceRepr + ValidAsZeroBits>(
+    stream: &Arc<CudaStream>,
+    span: &mut CudaSpanMut<'_, T>,
+) -> Outcome {
+    // SAFETY: it sets the span's own elements, on this stream, which is not capturing.
+    Ok(stream.memset_zeros(unsafe { span.raw_mut() })?)
 }

@@ -4,7 +4,7 @@ use cudarc::driver::{DevicePtrMut, result};
 use millpond::cuda::{Cuda, CudaStorage};
 use millpond::*;
 
-use crate::{MIB, Outcome, filled, holds, start};
+use crate::{MIB, Outcome, filled, holds, start, zero};
 
 #[test]
 fn a_block_is_not_reused_before_another_streams_work_even_if_that_stream_is_dropped() -> Outcome {
@@ -38,7 +38,7 @@ fn at_its_limit_a_pool_waits_for_fences_and_neither_grows_nor_fails() -> Outcome
     for _ in 0..1000 {
         // SAFETY: it is never read.
         let mut block = unsafe { Storage::uninit(&pool, &[4 << 20], DType::U8) }?;
-        stream.memset_zeros(&mut block.view_mut(..64)?.cuda_mut_on::<u8>(&stream)?)?;
+        zero(&stream, &mut block.view_mut(..64)?.cuda_mut_on::<u8>(&stream)?)?;
         assert!(pool.stats().reserved <= 64 * MIB);
     }
     Ok(())
@@ -54,7 +54,7 @@ fn a_full_pool_waits_for_one_fence_of_ten() -> Outcome {
     driver.hold_stream(stream.cu_stream());
     for _ in 0..10 {
         let mut block = filled(&pool, Stream::DEFAULT, 2 * MIB, 1)?;
-        stream.memset_zeros(&mut block.cuda_mut_on::<u8>(&stream)?)?;
+        zero(&stream, &mut block.cuda_mut_on::<u8>(&stream)?)?;
     }
     filled(&pool, Stream::DEFAULT, 2 * MIB, 2)?;
     assert_eq!(driver.count("cuEventSynchronize"), 1);
@@ -102,8 +102,9 @@ fn a_span_is_safe_on_a_stream_that_it_was_not_made_for() -> Outcome {
         }
         let mut storage = filled(&pool, Stream::DEFAULT, 100, 5)?;
         assert!(matches!(storage.cuda::<f32>(), Err(Error::WrongDType { .. })));
-        assert_eq!(other.clone_dtoh(&storage.cuda::<u8>()?)?, [5; 100]);
-        other.memset_zeros(&mut storage.cuda_mut::<u8>()?)?;
+        // SAFETY: it copies the span's own elements, on this stream.
+        assert_eq!(unsafe { other.clone_dtoh(storage.cuda::<u8>()?.raw()) }?, [5; 100]);
+        zero(&other, &mut storage.cuda_mut::<u8>()?)?;
         assert!(holds(&storage, 0)?);
     }
     Ok(())
@@ -121,7 +122,8 @@ fn a_stream_is_not_closed_between_a_spans_loan_and_its_work() -> Outcome {
         let own = if made_for_it { stream.clone() } else { device.context().default_stream() };
         let mut span = storage.cuda_mut_on::<u8>(&own)?;
         // The steps of cudarc's safe `memset_zeros`, with another thread's call between them.
-        let (address, guard) = span.device_ptr_mut(&stream);
+        // SAFETY: the work below is on this stream, and inside the span.
+        let (address, guard) = unsafe { span.raw_mut() }.device_ptr_mut(&stream);
         device.close_stream(id);
         // SAFETY: these are the span's bytes.
         unsafe { result::memset_d8_async(address, 0, 100, stream.cu_stream()) }?;
