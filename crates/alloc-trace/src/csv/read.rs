@@ -20,11 +20,6 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
     let mut builder = TraceBuilder::new();
     let (mut warning, mut lost) = (None, false);
     while let Some(row) = table.next_row()? {
-        if cell::bare(row.get(columns.op)).eq_ignore_ascii_case(LOST.as_bytes()) {
-            budget.work(64);
-            lost = true;
-            continue;
-        }
         if columns.may_be_cut(&row, builder.streams()) {
             warning = Some(cut::warning(row.line));
             continue;
@@ -32,6 +27,11 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
         let label = row.text(columns.label, columns.size);
         let label = formula::unescape(&label, row.raw(columns.label).ends_with(b" "));
         let event = columns.event(&row, &label).map_err(|cause| Fault::at(row.line, cause))?;
+        let Some(event) = event else {
+            budget.work(64);
+            lost = true;
+            continue;
+        };
         let before = builder.bytes();
         builder.push_line(row.line, event).map_err(|cause| Fault::at(row.line, cause))?;
         budget.keep(builder.bytes() - before).map_err(|cause| Fault::at(row.line, cause))?;
@@ -62,7 +62,7 @@ impl Columns {
             let op = cell::bare(row.get(self.op));
             ops.iter().any(|name| op.eq_ignore_ascii_case(name.as_bytes()))
         };
-        row.is_short() && !is(&["step"])
+        row.is_short() && !is(&["step", LOST])
             || row.stops_in(self.id) && is(&["alloc", "free", "use"])
             || row.stops_in(self.size) && is(&["alloc", "fail", "limit"])
             || row.stops_in(self.align) && !row.get(self.align).is_empty()
@@ -72,7 +72,8 @@ impl Columns {
                     || !cut::is_whole_stream(row.get(self.stream), streams.iter().copied()))
     }
 
-    fn event<'a>(&self, row: &Cells<'_>, label: &'a str) -> Result<Event<'a>, String> {
+    /// `None` for a `lost` row.
+    fn event<'a>(&self, row: &Cells<'_>, label: &'a str) -> Result<Option<Event<'a>>, String> {
         let op = cell::bare(row.get(self.op));
         let is = |name: &str| op.eq_ignore_ascii_case(name.as_bytes());
         let optional = |name, column| cell::number(name, row.get(column));
@@ -89,7 +90,7 @@ impl Columns {
                 long_lived: cell::flag("long_lived", row.get(self.long_lived))?,
             })
         };
-        Ok(if is("alloc") {
+        Ok(Some(if is("alloc") {
             Event::Alloc { id: required("id", self.id)?, demand: demand()? }
         } else if is("free") {
             Event::Free { id: required("id", self.id)? }
@@ -105,11 +106,13 @@ impl Columns {
             Event::Limit(bytes)
         } else if is("fail") {
             Event::Fail(demand()?)
+        } else if is(LOST) {
+            return Ok(None);
         } else {
             let op = cell::quoted(op);
             return Err(format!(
                 "unknown op {op}: expected alloc, free, use, step, limit, fail or lost"
             ));
-        })
+        }))
     }
 }

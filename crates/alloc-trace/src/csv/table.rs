@@ -52,9 +52,11 @@ impl Cells<'_> {
     /// A cell of free text. The parser leaves quotes after a space, and single ones; they are
     /// dropped only if the file seems to quote that way, as it does if it so quotes the `size`.
     pub(super) fn text(&self, column: Option<usize>, size: Option<usize>) -> Cow<'_, str> {
-        let (content, size) = (self.get(column), self.get(size));
-        let quoted = self.raw(column).starts_with(b" \"") || cell::bare(size).len() < size.len();
-        cell::text(if quoted { cell::bare(content) } else { content })
+        let content = self.get(column);
+        let is_quoted = |content: &[u8]| cell::bare(content).len() < content.len();
+        let strip = is_quoted(content)
+            && (self.raw(column).starts_with(b" \"") || is_quoted(self.get(size)));
+        cell::text(if strip { cell::bare(content) } else { content })
     }
 
     /// Whether the file stops before this row is complete.
