@@ -1,6 +1,6 @@
 //! The plan file: a header, three little-endian tables and a checksum. None of it is trusted.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -13,9 +13,10 @@ const VERSION: u32 = 1;
 const NONE: u32 = u32::MAX;
 
 impl Plan {
-    /// Writes the plan to a file, in place of any that is there.
+    /// Writes the plan to a file, in place of any that is there. A failure leaves that untouched.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), PlanError> {
-        fs::write(&path, self.to_bytes()).map_err(|error| in_file(path.as_ref(), error))
+        millpond_file::write(path.as_ref(), |output| output.write_all(&self.to_bytes()))
+            .map_err(|error| in_file(path.as_ref(), error))
     }
 
     /// Reads and checks the plan in a file.

@@ -1,6 +1,5 @@
 //! Saving a trace under a file name.
 
-use std::fs::File;
 use std::io;
 use std::path::Path;
 
@@ -14,15 +13,17 @@ impl Trace {
     ///
     /// # Errors
     ///
-    /// If the file cannot be written.
+    /// If the file cannot be written. An earlier file is then untouched.
     pub fn save(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let file = File::create(&path)?;
-        if path.as_ref().extension().is_some_and(|end| end.eq_ignore_ascii_case("gz")) {
-            let mut packed = GzEncoder::new(file, Compression::default());
-            self.write_csv(&mut packed)?;
-            packed.try_finish()
-        } else {
-            self.write_csv(file)
-        }
+        let path = path.as_ref();
+        millpond_file::write(path, |output| {
+            if path.extension().is_some_and(|end| end.eq_ignore_ascii_case("gz")) {
+                let mut packed = GzEncoder::new(output, Compression::default());
+                self.write_csv(&mut packed)?;
+                packed.try_finish()
+            } else {
+                self.write_csv(output)
+            }
+        })
     }
 }

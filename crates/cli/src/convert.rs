@@ -1,10 +1,11 @@
 //! `millpond convert`: any trace that we read, as our CSV or as a PyTorch snapshot.
 
-use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use millpond::trace::{Event, Trace};
 
+use crate::destination::Destination;
 use crate::table::count;
 use crate::{Status, input, output};
 
@@ -22,26 +23,52 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<Status> {
-    let target = args.output.display();
     let snapshot = is_snapshot(&args.output)?;
-    input::refuse_overwrite(&args.trace, &args.output)?;
+    let target = Destination::new(&args.output, [&*args.trace])?;
     let (_, trace) = args.input.read_trace(Some(&args.trace))?;
 
-    // Half a CSV file would pass for a shorter trace, so the file gets its name once it is whole.
-    let mut name = std::ffi::OsString::from(format!(".{}.", std::process::id()));
-    name.extend(args.output.file_name());
-    let draft = args.output.with_file_name(name);
-    let written = if snapshot {
-        File::create(&draft).and_then(|file| trace.write_snapshot(file))
+    if snapshot {
+        target.write(|output| trace.write_snapshot(output))?;
     } else {
-        trace.save(&draft)
-    };
-    written
-        .and_then(|()| fs::rename(&draft, &args.output))
-        .inspect_err(|_| drop(fs::remove_file(&draft)))
-        .with_context(|| format!("cannot write {target}"))?;
+        target.save(|path| trace.save(path))?;
+    }
+    let dropped = dropped(&trace, snapshot);
+    if !dropped.is_empty() {
+        let dropped = dropped.join(", ");
+        output::warn(format_args!("{target} lacks what its format has no place for: {dropped}"));
+    }
     output::print(format_args!("wrote {} events to {target}", count(trace.event_count())))?;
     Ok(Status::Done)
+}
+
+/// What the trace holds and the new file cannot.
+fn dropped(trace: &Trace, snapshot: bool) -> Vec<String> {
+    if !snapshot {
+        let reserved = trace.recorded_reserved();
+        return Vec::from_iter(reserved.map(|_| "the bytes that the run reserved".to_owned()));
+    }
+    let (mut uses, mut limits, mut aligned, mut long_lived) = (0, 0, 0, 0);
+    for event in trace.events() {
+        match event {
+            Event::Use { .. } => uses += 1,
+            Event::Limit(_) => limits += 1,
+            Event::Alloc { demand, .. } | Event::Fail(demand) => {
+                aligned += u64::from(demand.align.is_some());
+                long_lived += u64::from(demand.long_lived);
+            }
+            _ => {}
+        }
+    }
+    [
+        ("`use` rows", uses),
+        ("`limit` rows", limits),
+        ("`align`", aligned),
+        ("`long_lived`", long_lived),
+    ]
+    .into_iter()
+    .filter(|&(_, rows)| rows > 0)
+    .map(|(what, rows)| format!("{what} ({})", count(rows)))
+    .collect()
 }
 
 fn is_snapshot(path: &Path) -> Result<bool> {

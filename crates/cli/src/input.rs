@@ -6,7 +6,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use millpond::trace::Trace;
-use same_file::Handle;
 
 use crate::output;
 use crate::progress::Reading;
@@ -38,19 +37,6 @@ impl Args {
         }
         Ok(trace)
     }
-}
-
-/// Refuses an output that is the trace's own file, under any name or behind standard input.
-pub(crate) fn refuse_overwrite(trace: &Path, output: &Path) -> Result<()> {
-    // Opening a named pipe just to compare it would disturb its other end.
-    let handle = |path: &Path| path.is_file().then(|| Handle::from_path(path).ok()).flatten();
-    let source = if trace == Path::new("-") { Handle::stdin().ok() } else { handle(trace) };
-    ensure!(
-        source.is_none() || source != handle(output),
-        "writing {} would overwrite the input",
-        output.display()
-    );
-    Ok(())
 }
 
 /// Returns what to call the input in messages, and its bytes.

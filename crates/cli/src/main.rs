@@ -1,6 +1,7 @@
 //! The `millpond` program: picks the command, and turns its outcome into an exit status.
 
 mod convert;
+mod destination;
 mod devices;
 mod input;
 mod output;

@@ -2,12 +2,23 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 
+static STDOUT_IS_TAKEN: AtomicBool = AtomicBool::new(false);
+
+/// Keeps results off standard output, since the command's file goes there.
+pub(crate) fn print_to_stderr() {
+    STDOUT_IS_TAKEN.store(true, Relaxed);
+}
+
 /// Prints a line of the result. A reader that has left, as `head` does, is not an error.
 pub(crate) fn print(line: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{line}") {
+    let output: &mut dyn Write =
+        if STDOUT_IS_TAKEN.load(Relaxed) { &mut io::stderr() } else { &mut io::stdout() };
+    match writeln!(output, "{line}") {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to standard output"),
     }

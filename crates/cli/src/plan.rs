@@ -1,16 +1,16 @@
 //! `millpond plan`: works out offsets ahead of time, for a trace or a packing problem.
 
 use std::cell::Cell;
-use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use millpond::plan::{Buffer, Solver};
 use millpond::trace::{PackingProblem, Trace};
 use millpond::{Bytes, Device};
 
+use crate::destination::Destination;
 use crate::progress::Progress;
 use crate::table::count;
 use crate::{Status, output};
@@ -57,7 +57,7 @@ enum Input {
 
 pub(crate) fn run(args: &Args) -> Result<Status> {
     let began = Instant::now();
-    check_output(args)?;
+    let target = Destination::new(&args.output, [&*args.input])?;
     let device = Device::open(&args.device)?;
     let (name, input) = read(args)?;
 
@@ -67,8 +67,8 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
         progress.set((now.spent * 1000.0) as u64, 1000);
     });
     let (what, size) = match &input {
-        Input::Trace(trace) => plan(trace, &device, solver, &args.output),
-        Input::Problem(problem) => pack(problem, solver, &args.output),
+        Input::Trace(trace) => plan(trace, &device, solver, &target),
+        Input::Problem(problem) => pack(problem, solver, &target),
     }
     .with_context(|| format!("cannot plan {name}"))?;
     drop(progress);
@@ -76,10 +76,9 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
     let lower_bound = lower_bound.get();
     let waste = size.saturating_sub(lower_bound) as f64 / lower_bound.max(1) as f64 * 100.0;
     output::print(format_args!(
-        "{name}: {what} in {} ({size} bytes), {waste:.2}% above the peak load of {}\nWrote {}",
+        "{name}: {what} in {} ({size} bytes), {waste:.2}% above the peak load of {}\nWrote {target}",
         Bytes(size),
         Bytes(lower_bound),
-        args.output.display()
     ))?;
     let Some(Bytes(capacity)) = args.capacity.filter(|capacity| size > capacity.0) else {
         return Ok(Status::Done);
@@ -91,16 +90,6 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
     };
     output::complain(format_args!("{name} does not fit a capacity of {capacity} bytes: {why}"));
     Ok(Status::DoesNotFit)
-}
-
-/// Finds the usual mistakes before the search has spent its time.
-fn check_output(Args { input, output, .. }: &Args) -> Result<()> {
-    crate::input::refuse_overwrite(input, output)?;
-    let shown = output.display();
-    ensure!(!output.is_dir(), "cannot write {shown}: it is a folder");
-    let folder = output.parent().filter(|folder| !folder.as_os_str().is_empty());
-    ensure!(folder.is_none_or(Path::is_dir), "cannot write {shown}: its folder does not exist");
-    Ok(())
 }
 
 fn read(Args { input: path, trace, .. }: &Args) -> Result<(String, Input)> {
@@ -127,9 +116,14 @@ fn solver<'a>(args: &Args, reading: Duration) -> Solver<'a> {
 }
 
 /// Like `pack`, returns what was placed and how many bytes it takes.
-fn plan(trace: &Trace, device: &Device, solver: Solver<'_>, path: &Path) -> Result<(String, u64)> {
+fn plan(
+    trace: &Trace,
+    device: &Device,
+    solver: Solver<'_>,
+    target: &Destination<'_>,
+) -> Result<(String, u64)> {
     let plan = millpond::plan::from_trace(trace, device, solver)?;
-    plan.save(path)?;
+    target.write(|output| output.write_all(&plan.to_bytes()))?;
     let repeating = match plan.step(usize::MAX).len() as u64 {
         0 => "no repeating step".to_owned(),
         requests => format!("a repeating step of {}", count(requests)),
@@ -137,14 +131,17 @@ fn plan(trace: &Trace, device: &Device, solver: Solver<'_>, path: &Path) -> Resu
     Ok((format!("{} requests ({repeating})", count(plan.entries().len() as u64)), plan.size()))
 }
 
-fn pack(problem: &PackingProblem, solver: Solver<'_>, path: &Path) -> Result<(String, u64)> {
+fn pack(
+    problem: &PackingProblem,
+    solver: Solver<'_>,
+    target: &Destination<'_>,
+) -> Result<(String, u64)> {
     let rows = problem.lifetimes().iter();
     let buffers: Vec<_> =
         rows.map(|row| Buffer::new(row.live.clone(), row.size).align(row.align)).collect();
     let packing = solver.solve(&buffers)?;
     packing.check(&buffers)?;
     let offsets: Vec<u64> = packing.places.iter().map(|place| place.offset).collect();
-    let written = File::create(path).and_then(|file| problem.write(&offsets, file));
-    written.with_context(|| format!("cannot write {}", path.display()))?;
+    target.write(|output| problem.write(&offsets, output))?;
     Ok((format!("{} buffers", count(buffers.len() as u64)), packing.size()))
 }

@@ -59,3 +59,17 @@ fn the_trace_is_not_overwritten_through_a_hard_link_or_standard_input() {
         assert_eq!(fs::read_to_string(&trace).unwrap(), TRACE);
     }
 }
+
+#[test]
+fn what_a_snapshot_has_no_place_for_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    fs::write(folder.join("plain.csv"), TRACE).unwrap();
+    assert_eq!(run(folder, "convert plain.csv -o b.pickle"), (Some(0), String::new()));
+    let rich = "op,id,size,stream,align\nlimit,,9999,,\nalloc,0,8,0,64\nuse,0,,1,\nuse,0,,2,\n";
+    fs::write(folder.join("rich.csv"), rich).unwrap();
+    assert_eq!(run(folder, "convert rich.csv -o b.csv"), (Some(0), String::new()));
+    let (status, err) = run(folder, "convert rich.csv -o b.pickle");
+    let named = err.ends_with(": `use` rows (2), `limit` rows (1), `align` (1)\n");
+    assert!(status == Some(0) && named, "{err}");
+}

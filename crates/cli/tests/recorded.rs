@@ -23,13 +23,17 @@ fn a_replay_keeps_the_streams_and_names_the_event_that_ran_out_of_memory() {
     }
     recorder.allocate(&Request::new(65 * MIB).stream(streams[1])).unwrap_err();
 
-    let mut replay = Command::new(env!("CARGO_BIN_EXE_millpond"));
-    replay.args(["replay", "run.csv", "--pool", "best-fit", "--placements", "p.csv"]);
-    let run = replay.current_dir(&folder).output().unwrap();
+    let replay = |more: &[&str]| {
+        let mut replay = Command::new(env!("CARGO_BIN_EXE_millpond"));
+        replay.args(["replay", "run.csv", "--pool", "best-fit"]).args(more);
+        replay.current_dir(&folder).output().unwrap()
+    };
+    let run = replay(&[]);
     let err = String::from_utf8(run.stderr).unwrap();
     assert!(run.status.code() == Some(3) && err.contains("event 57 "), "{err}");
 
     // A stream takes its own freed bytes again, but not those that the other may still be using.
+    assert!(replay(&["--limit", "1GiB", "--placements", "p.csv"]).status.success());
     let placements = fs::read_to_string(folder.path().join("p.csv")).unwrap();
     let places: Vec<_> = placements.lines().skip(1).map(|l| l.split_once(',').unwrap().1).collect();
     assert_ne!(places[0], places[1]);

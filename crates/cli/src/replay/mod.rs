@@ -12,9 +12,9 @@ use millpond::plan::Plan;
 use millpond::trace::{Meter, Replay, Trace};
 use millpond::{Bytes, Device, Error, NullDevice, Policy, Pool};
 
+use crate::destination::Destination;
 use crate::progress::Progress;
 use crate::{Status, input, output};
-use placements::Placements;
 use results::Outcome;
 
 const DEFAULT_POOL: &str = "default";
@@ -52,7 +52,7 @@ pub(crate) struct Args {
     #[arg(long)]
     json: bool,
 
-    /// Write id,region,offset for every allocation
+    /// Write id,region,offset for every allocation, if the replay succeeds
     #[arg(long, value_name = "FILE", requires = "one_pool")]
     placements: Option<PathBuf>,
 }
@@ -70,12 +70,15 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
         Some(name) => vec![name.parse()?],
     };
     ensure!(args.plan.is_none() || policies == [Policy::Planned], "--plan needs --pool planned");
+    let inputs = args.trace.as_deref().into_iter().chain(args.plan.as_deref());
+    let target =
+        args.placements.as_deref().map(|path| Destination::new(path, inputs)).transpose()?;
     let plan = args.plan.as_ref().map(Plan::load).transpose()?;
     let (name, trace) = args.input.read_trace(args.trace.as_deref())?;
 
     let mut outcomes = Vec::new();
     for policy in policies {
-        let outcome = replay(args, &trace, &device, policy, plan.clone())?;
+        let outcome = replay(args, &trace, &device, policy, plan.clone(), target.as_ref())?;
         if args.json {
             output::print(results::json(&trace, &outcome)?)?;
         }
@@ -108,14 +111,14 @@ fn replay(
     device: &Device,
     policy: Policy,
     plan: Option<Plan>,
+    target: Option<&Destination<'_>>,
 ) -> Result<Outcome> {
     let mut builder = Pool::builder(Meter::new(device)).policy(policy);
     if let Some(plan) = plan {
         builder = builder.plan(plan);
     }
     let pool = builder.build()?;
-    let create = |path| Placements::create(path, args.trace.as_deref());
-    let mut placements = args.placements.as_deref().map(create).transpose()?;
+    let mut placed = Vec::new();
     let progress = Progress::new(format!("replaying {policy}"));
 
     let mut replay =
@@ -123,11 +126,13 @@ fn replay(
     if let Some(Bytes(limit)) = args.limit {
         replay = replay.limit(limit);
     }
-    if let Some(placements) = &mut placements {
-        replay = replay.on_placement(|placement| placements.write(placement));
+    if target.is_some() {
+        replay = replay.on_placement(|placement| placed.push(placement));
     }
     let result = replay.run(&*pool);
-    placements.map(Placements::finish).transpose()?;
+    if let (Some(target), Ok(_)) = (target, &result) {
+        target.write(|output| placements::write(&placed, output))?;
+    }
     Ok(Outcome { policy, result })
 }
 

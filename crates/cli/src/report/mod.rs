@@ -8,12 +8,12 @@ mod page;
 mod pools;
 mod verdict;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use millpond::Bytes;
 
+use crate::destination::Destination;
 use crate::{Status, input, output};
 use history::History;
 use pools::Replays;
@@ -36,9 +36,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<Status> {
-    if let Some(path) = &args.output {
-        input::refuse_overwrite(&args.trace, path)?;
-    }
+    let target =
+        args.output.as_deref().map(|path| Destination::new(path, [&*args.trace])).transpose()?;
     let (name, trace) = args.input.read_trace(Some(&args.trace))?;
     let limit = args.limit.map(|Bytes(limit)| limit);
 
@@ -47,12 +46,12 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
     let verdict = verdict::sentences(&trace, &history, &replays, limit)?;
     output::print(verdict.join("\n"))?;
 
-    if let Some(path) = &args.output {
+    if let Some(target) = target {
         // Pages get passed around, and the folders are nobody else's business.
         let name = Path::new(&name).file_name().unwrap_or_default().to_string_lossy();
         let page = page::render(&name, &trace, &history, &replays, limit, &verdict)?;
-        fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
-        output::print(format_args!("Wrote {}.", path.display()))?;
+        target.write(|output| output.write_all(page.as_bytes()))?;
+        output::print(format_args!("Wrote {target}."))?;
     }
     Ok(Status::Done)
 }
