@@ -1,5 +1,6 @@
 //! The files that commands write: whole or not at all, and never over an input.
-#![cfg(all(test, unix))]
+#![cfg(test)]
+#![cfg(unix)]
 
 use std::fs::{self, Permissions};
 use std::io::Write;

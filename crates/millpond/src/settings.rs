@@ -28,7 +28,8 @@ pub struct Settings {
     pub max_cached: Option<Amount>,
     /// The policy. `pool=default` leaves it unset.
     pub pool: Option<Policy>,
-    /// A file to record the pool's trace in. Further pools add their device to its name.
+    /// A file to record the pool's trace in. Further pools add their device to its name, and
+    /// further processes their rank or id.
     pub record: Option<PathBuf>,
     /// Keeps only this many of the last events, and writes the file when memory runs out.
     pub record_last: Option<usize>,
@@ -124,8 +125,9 @@ impl Settings {
             #[cfg(not(feature = "trace"))]
             (Some(_), _) => Err(in_key("record", "this build lacks millpond's `trace` feature")),
             #[cfg(feature = "trace")]
-            (Some(path), last) => crate::recording::wrap(pool, path, last)
-                .map_err(|why| in_key("record", format_args!("{}: {why}", path.display()))),
+            (Some(path), last) => {
+                crate::recording::wrap(pool, path, last).map_err(|why| in_key("record", why))
+            }
             (None, Some(_)) => Err(in_key("record_last", "it needs record=FILE beside it")),
             (None, None) => Ok(pool),
         }

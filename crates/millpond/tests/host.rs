@@ -19,8 +19,13 @@ fn program() {
 
 /// All that `program` prints.
 fn run(conf: &str) -> io::Result<String> {
+    run_program("program", conf)
+}
+
+fn run_program(program: &str, conf: &str) -> io::Result<String> {
     let mut command = Command::new(env::current_exe()?);
-    let output = command.args(["--ignored", "--nocapture"]).env("MILLPOND_CONF", conf).output()?;
+    let output =
+        command.args([program, "--ignored", "--nocapture"]).env("MILLPOND_CONF", conf).output()?;
     assert!(output.status.success(), "{output:?}");
     Ok(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
 }
@@ -37,6 +42,48 @@ fn large_blocks_are_recorded() -> io::Result<()> {
     run(&format!("record={}", path.display()))?;
     assert!(fs::read_to_string(&path)?.contains("33000000"));
     fs::remove_file(path)
+}
+
+#[cfg(unix)]
+#[test]
+#[ignore = "the next test runs it"]
+fn forks_among_busy_threads() {
+    let churn = || drop(black_box(Vec::<u8>::with_capacity(1 << 20)));
+    // SAFETY: it only ends this process, should it hang.
+    unsafe { libc::alarm(120) };
+    churn();
+    for _ in 0..2 {
+        std::thread::spawn(move || std::iter::repeat_with(churn).count());
+    }
+    for _ in 0..20 {
+        let inherited = black_box(Vec::<u8>::with_capacity(33_000_000));
+        let mut status = -1;
+        // SAFETY: the child only frees a block, which the global pool allows, and exits.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(60);
+                drop(inherited);
+                libc::_exit(0);
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 0);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn each_fork_of_the_global_pool_gets_a_whole_recording() -> io::Result<()> {
+    let folder = tempfile::tempdir()?;
+    let conf = format!("record={}", folder.path().join("run.csv").display());
+    run_program("forks_among_busy_threads", &conf)?;
+    assert_eq!(fs::read_dir(&folder)?.count(), 21);
+    for file in fs::read_dir(&folder)? {
+        let trace = millpond::trace::Trace::open(file?.path()).map_err(io::Error::other)?;
+        assert!(trace.peak_live() >= 33_000_000);
+    }
+    Ok(())
 }
 
 #[test]

@@ -59,7 +59,7 @@ fn a_ring_is_bounded_keeps_older_live_blocks_and_is_dumped_on_out_of_memory() {
     let path = scratch("ring.csv.gz");
     let _ = std::fs::remove_file(&path);
     let recorder = Recorder::to_ring(busy_pool(Policy::BestFit), 20);
-    recorder.dump_on_out_of_memory(&path);
+    recorder.dump_on_out_of_memory(&path).unwrap();
     recorder.set_limit(Some(64 * MIB)).unwrap();
     work(&*recorder, 100);
     assert!(!path.exists());
@@ -80,7 +80,7 @@ fn growth_is_recorded_and_a_failed_dump_is_reported() {
     recorder.grow(&mut block, 9 * MIB).unwrap();
     recorder.deallocate(block).unwrap();
     assert_eq!(recorder.trace().unwrap().peak_live(), 9 * MIB);
-    recorder.dump_on_out_of_memory(scratch("no-such-folder/dump.csv"));
+    recorder.dump_on_out_of_memory(scratch("no-such-folder/dump.csv")).unwrap_err();
     recorder.allocate(&Request::new(u64::MAX / 2)).unwrap_err();
     assert!(recorder.take_error().is_some());
 }
@@ -103,6 +103,46 @@ fn one_setting_records_and_each_pool_gets_a_file() {
     for bad in ["record=", "record=x.csv.gz", "record_last=10", "record=no/such/folder.csv"] {
         let pool = bad.parse().and_then(|s: Settings| s.pool(Device::open("null")?));
         assert!(pool.unwrap_err().to_string().contains("record"), "{bad}");
+    }
+}
+
+#[test]
+fn a_missing_folder_is_an_error_at_the_start() {
+    for more in ["", ",record_last=10"] {
+        let settings: Settings =
+            format!("record=nowhere/a{}.csv{more}", more.len()).parse().unwrap();
+        let error = settings.pool(Device::open("null").unwrap()).unwrap_err().to_string();
+        assert!(error.contains("nowhere") && error.contains("folder does not exist"), "{error}");
+    }
+}
+
+#[test]
+fn two_recorders_with_one_name_get_a_file_each() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.csv");
+    let recorders = [1, 2, 3].map(|size| {
+        let recorder = Recorder::to_file(busy_pool(Policy::BestFit), &path).unwrap();
+        recorder.deallocate(recorder.allocate(&Request::new(size)).unwrap()).unwrap();
+        recorder
+    });
+    assert_eq!(recorders[0].path(), Some(path));
+    assert_eq!(recorders.map(|r| Trace::open(r.path().unwrap()).unwrap().peak_live()), [1, 2, 3]);
+}
+
+#[test]
+fn saving_replaces_a_file_and_never_cuts_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let trace = Trace::read("op,id,size\nalloc,1,512\n".as_bytes(), "example").unwrap();
+    let device = Device::open("null").unwrap();
+    let plan = millpond::plan::from_trace(&trace, &device, millpond::plan::Solver::new()).unwrap();
+    let saves: [&dyn Fn(&Path); 2] = [&|to| trace.save(to).unwrap(), &|to| plan.save(to).unwrap()];
+    for save in saves {
+        let path = folder.path().join("file");
+        std::fs::write(&path, "earlier").unwrap();
+        let reader = std::fs::File::open(&path).unwrap();
+        save(&path);
+        assert_eq!(std::io::read_to_string(reader).unwrap(), "earlier");
+        assert_ne!(std::fs::read(&path).unwrap(), b"earlier");
     }
 }
 

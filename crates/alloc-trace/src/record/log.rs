@@ -1,11 +1,13 @@
 //! Where a recording goes: a file, or a ring in memory.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
 use std::io;
+use std::path::PathBuf;
 
 use millpond_alloc_core::{Request, Stream};
 
+use super::file::Rows;
+use super::target::{Claim, Target};
 use crate::csv::CsvWriter;
 use crate::{Demand, Event, Trace, TraceBuilder};
 
@@ -43,20 +45,48 @@ fn demand(request: &Request) -> Demand<'_> {
     }
 }
 
+/// What kind of log each process gets.
+#[derive(Clone, Debug)]
+pub(super) enum Sink {
+    File(Target),
+    Ring(usize),
+}
+
 #[derive(Debug)]
 pub(super) enum Log {
-    /// `None` after a failure: rows written after a lost one would make a false trace.
-    File(Option<Box<CsvWriter<File>>>),
+    /// The writer is `None` after a failure.
+    File(PathBuf, Option<Box<CsvWriter<Rows>>>),
     Ring(Ring),
+    /// No file could be opened.
+    Off,
 }
 
 impl Log {
+    pub(super) fn open(sink: &Sink) -> io::Result<Self> {
+        match sink {
+            Sink::File(target) => Self::file(target.claim()?.ok_or_else(|| target.taken())?),
+            Sink::Ring(capacity) => Ok(Self::Ring(Ring::new(*capacity))),
+        }
+    }
+
+    pub(super) fn file(claim: Claim) -> io::Result<Self> {
+        let path = claim.path.clone();
+        let mut writer = CsvWriter::new(Rows::new(claim)?)?;
+        writer.flush()?;
+        Ok(Self::File(path, Some(Box::new(writer))))
+    }
+
+    pub(super) fn path(&self) -> Option<PathBuf> {
+        if let Self::File(path, _) = self { Some(path.clone()) } else { None }
+    }
+
     pub(super) fn push(&mut self, entry: Entry) -> io::Result<()> {
         match self {
-            Self::File(None) => Ok(()),
-            Self::File(Some(writer)) => {
+            Self::Off => Ok(()),
+            Self::File(_, open) => {
+                let Some(writer) = open else { return Ok(()) };
                 let written = writer.write(entry.event()).and_then(|()| writer.flush());
-                written.inspect_err(|_| *self = Self::File(None))
+                written.inspect_err(|_| *open = None)
             }
             Self::Ring(ring) => {
                 ring.push(entry);
@@ -87,7 +117,7 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    pub(super) fn new(capacity: usize) -> Self {
+    fn new(capacity: usize) -> Self {
         Self { capacity, recent: VecDeque::new(), limit: None, earlier: BTreeMap::new() }
     }
 

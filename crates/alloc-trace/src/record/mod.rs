@@ -1,24 +1,33 @@
 //! An adaptor that writes down what is asked of any allocator.
 
+mod file;
+mod job;
+mod journal;
+mod ledger;
 mod log;
+mod target;
 
-use std::collections::HashMap;
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use millpond_alloc_core::{
     Allocator, Backend, Block, Error, ForeignBlock, Request, Result, Stats, Stream, ToAllocator,
 };
 
 use crate::Trace;
-use crate::csv::CsvWriter;
-use log::{Entry, Log, Ring};
+use journal::Journal;
+use ledger::Key;
+use log::{Entry, Log, Sink};
+use target::Target;
 
 /// Records requests, frees, streams, labels, steps, limits and requests that found no room.
 ///
 /// A block that grows is recorded as a free and a larger request. Empty blocks are left out.
+///
+/// No process overwrites another's recording. Where a name is taken, by a running recorder or by
+/// another process of the same job, it gains the process's id: `run.4711.csv`. A forked child
+/// starts a recording of its own, with the blocks that it inherited.
 ///
 /// ```
 /// use millpond_alloc_core::{Allocator, Direct, NullDevice, Request};
@@ -31,7 +40,7 @@ use log::{Entry, Log, Ring};
 /// ```
 pub struct Recorder {
     upstream: Arc<dyn Allocator>,
-    state: Mutex<State>,
+    journal: Journal,
 }
 
 // Its state can be megabytes, and would be printed with every pool that it stands behind.
@@ -41,96 +50,70 @@ impl std::fmt::Debug for Recorder {
     }
 }
 
-#[derive(Debug)]
-struct State {
-    log: Log,
-    /// By region and offset.
-    live: HashMap<(u64, u64), Live>,
-    next_id: u64,
-    dump_to: Option<PathBuf>,
-    /// The first failure to write. An allocation cannot report it, so it waits here.
-    fault: Option<io::Error>,
-}
-
-#[derive(Debug)]
-struct Live {
-    id: u64,
-    request: Request,
-    other_streams: Vec<Stream>,
-}
-
-fn key(block: &Block) -> Option<(u64, u64)> {
+fn key(block: &Block) -> Option<Key> {
     block.location().map(|at| (at.region.id(), at.offset))
-}
-
-impl State {
-    fn note(&mut self, entry: Entry) {
-        if let Err(error) = self.log.push(entry) {
-            self.fault.get_or_insert(error);
-        }
-    }
-
-    fn enter(&mut self, key: (u64, u64), request: Request, other_streams: Vec<Stream>) {
-        let id = self.next_id;
-        self.next_id += 1;
-        // An entry that is still there was freed straight to the upstream, or has grown.
-        if let Some(old) = self.live.remove(&key) {
-            self.note(Entry::Free(old.id));
-        }
-        self.note(Entry::Alloc(id, request.clone()));
-        other_streams.iter().for_each(|&stream| self.note(Entry::Use(id, stream)));
-        self.live.insert(key, Live { id, request, other_streams });
-    }
 }
 
 impl Recorder {
     /// Records to a CSV file. Each row is written at once, so that a crash or an exit loses none,
     /// at the price of a system call for each.
+    ///
+    /// # Errors
+    ///
+    /// If the file or its folder cannot be written. A later failure is printed once, and ends the
+    /// file with a `lost` row.
     pub fn to_file(upstream: impl ToAllocator, path: impl AsRef<Path>) -> io::Result<Arc<Self>> {
-        let mut writer = CsvWriter::new(File::create(path)?)?;
-        writer.flush()?;
-        Ok(Self::new(upstream, Log::File(Some(Box::new(writer)))))
+        let target = Target::new(path.as_ref());
+        target.check()?;
+        // A pipe that the parent has is no reason for a child to go without its pool.
+        let log = target.claim()?.map(Log::file).transpose()?.ok_or_else(|| target.taken());
+        Ok(Self::new(upstream, Sink::File(target), log))
     }
 
     /// Keeps the last `events` in memory, and the blocks that were live before them.
     pub fn to_ring(upstream: impl ToAllocator, events: usize) -> Arc<Self> {
-        Self::new(upstream, Log::Ring(Ring::new(events)))
+        Self::new(upstream, Sink::Ring(events), Log::open(&Sink::Ring(events)))
     }
 
-    fn new(upstream: impl ToAllocator, log: Log) -> Arc<Self> {
+    fn new(upstream: impl ToAllocator, sink: Sink, log: io::Result<Log>) -> Arc<Self> {
         let upstream = upstream.to_allocator();
-        let mut state = State { log, live: HashMap::new(), next_id: 0, dump_to: None, fault: None };
-        if let Some(limit) = upstream.stats().limit {
-            state.note(Entry::Limit(Some(limit)));
-        }
-        Arc::new(Self { upstream, state: Mutex::new(state) })
+        let journal = Journal::new(sink, log, upstream.stats().limit);
+        Arc::new(Self { upstream, journal })
     }
 
     /// Saves the ring to `path` whenever a request finds no room.
-    pub fn dump_on_out_of_memory(&self, path: impl Into<PathBuf>) {
-        self.state().dump_to = Some(path.into());
+    ///
+    /// # Errors
+    ///
+    /// If the file or its folder cannot be written now. Dumps are tried even so, and the first
+    /// that fails is printed.
+    pub fn dump_on_out_of_memory(&self, path: impl Into<PathBuf>) -> io::Result<()> {
+        let target = Target::new(&path.into());
+        self.journal.open().change(|ledger| ledger.dump_to = Some(target.clone()));
+        target.check()
     }
 
-    /// What the ring holds. A recording to a file has none; open the file instead.
+    /// What the ring holds. A recording to a file has none; open its [`path`](Self::path) instead.
     pub fn trace(&self) -> io::Result<Trace> {
-        self.state().log.trace()
+        self.journal.open().trace()
+    }
+
+    /// The file that this process records to, if any.
+    pub fn path(&self) -> Option<PathBuf> {
+        self.journal.open().path()
     }
 
     /// The first failure to write since the last call. A file stops at its first failure, and the
     /// allocator goes on working.
     pub fn take_error(&self) -> Option<io::Error> {
-        self.state().fault.take()
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.journal.open().take_error()
     }
 
     fn record(&self, request: &Request, result: Result<Block>) -> Result<Block> {
         match &result {
             Ok(block) => {
                 if let Some(key) = key(block) {
-                    self.state().enter(key, request.clone(), Vec::new());
+                    self.journal.open().enter(key, request.clone(), Vec::new());
                 }
             }
             Err(error) => self.record_failure(request, error),
@@ -140,12 +123,9 @@ impl Recorder {
 
     fn record_failure(&self, request: &Request, error: &Error) {
         if matches!(error, Error::OutOfMemory(_) | Error::TooLarge { .. }) {
-            let mut state = self.state();
-            state.note(Entry::Fail(request.clone()));
-            let dumped = state.dump_to.as_ref().map(|path| state.log.trace()?.save(path));
-            if let Some(Err(error)) = dumped {
-                state.fault.get_or_insert(error);
-            }
+            let mut journal = self.journal.open();
+            journal.note(Entry::Fail(request.clone()));
+            journal.dump();
         }
     }
 }
@@ -175,9 +155,11 @@ unsafe impl Allocator for Recorder {
     fn deallocate(&self, block: Block) -> Result<(), ForeignBlock> {
         // Recorded first, since the bytes may be another thread's as soon as they are free.
         if let Some(key) = key(&block) {
-            let mut state = self.state();
-            let Some(live) = state.live.remove(&key) else { return Err(ForeignBlock::new(block)) };
-            state.note(Entry::Free(live.id));
+            let mut journal = self.journal.open();
+            let Some(live) = journal.change(|ledger| ledger.live.remove(&key)) else {
+                return Err(ForeignBlock::new(block));
+            };
+            journal.note(Entry::Free(live.id));
         }
         self.upstream.deallocate(block)
     }
@@ -189,13 +171,12 @@ unsafe impl Allocator for Recorder {
     fn mark_used(&self, block: &Block, stream: Stream) -> Result<()> {
         self.upstream.mark_used(block, stream)?;
         let Some(key) = key(block).filter(|_| stream != block.stream()) else { return Ok(()) };
-        let mut state = self.state();
-        if let Some(live) = state.live.get_mut(&key).filter(|l| !l.other_streams.contains(&stream))
-        {
+        let mut journal = self.journal.open();
+        if let Some(mut live) = journal.live(key).filter(|l| !l.other_streams.contains(&stream)) {
             // The block drops streams that have finished, which keeps this list short too.
             live.other_streams = block.other_streams();
-            let id = live.id;
-            state.note(Entry::Use(id, stream));
+            journal.change(|ledger| ledger.live.insert(key, live.clone()));
+            journal.note(Entry::Use(live.id, stream));
         }
         Ok(())
     }
@@ -203,23 +184,24 @@ unsafe impl Allocator for Recorder {
     fn grow(&self, block: &mut Block, size: u64) -> Result<()> {
         let more = Request::new(size.saturating_sub(block.size())).stream(block.stream());
         self.upstream.grow(block, size).inspect_err(|error| self.record_failure(&more, error))?;
-        let mut state = self.state();
-        if let Some((key, live)) = key(block).and_then(|key| Some((key, state.live.get(&key)?))) {
-            let (mut request, streams) = (live.request.clone(), live.other_streams.clone());
-            request.size = size;
-            state.enter(key, request, streams);
+        let mut journal = self.journal.open();
+        if let Some((key, mut live)) = key(block).and_then(|key| Some((key, journal.live(key)?))) {
+            live.request.size = size;
+            journal.enter(key, live.request, live.other_streams);
         }
         Ok(())
     }
 
     fn set_limit(&self, limit: Option<u64>) -> Result<()> {
         self.upstream.set_limit(limit)?;
-        self.state().note(Entry::Limit(limit));
+        let mut journal = self.journal.open();
+        journal.change(|ledger| ledger.limit = limit);
+        journal.note(Entry::Limit(limit));
         Ok(())
     }
 
     fn end_step(&self) {
-        self.state().note(Entry::Step);
+        self.journal.open().note(Entry::Step);
         self.upstream.end_step();
     }
 }
