@@ -43,9 +43,9 @@ impl Storage {
             flags: if writable { 0 } else { abi::READ_ONLY },
             layout,
         };
-        let ready_on = Some((self.device().clone(), stream));
+        let (ready_on, host) = (Some((self.device().clone(), stream)), self.host_ptr());
         let export = Export { managed, _shape_and_strides: shape_and_strides, _storage: self };
-        Ok(Tensor { raw: NonNull::from(Box::leak(Box::new(export))).cast(), ready_on })
+        Ok(Tensor { raw: NonNull::from(Box::leak(Box::new(export))).cast(), ready_on, host })
     }
 
     /// The layout, and the numbers that it points to.
@@ -62,11 +62,10 @@ impl Storage {
         let mut numbers = extents.collect::<Result<Vec<_>>>()?;
         numbers.extend(abi::dense_strides(&numbers));
         // Consumers commonly ignore `byte_offset`, so a view's start goes into the pointer.
-        let data = match (self.host_ptr(), self.address()) {
+        let data = match self.address() {
             _ if self.is_empty() => ptr::null_mut(),
-            (Some(host), _) => host.as_ptr().cast(),
-            (None, Some(address)) => ptr::without_provenance_mut(address as usize),
-            (None, None) => return Err(Error::Unsupported("the storage has no address".into())),
+            Some(address) => ptr::with_exposed_provenance_mut(address as usize),
+            None => return Err(Error::Unsupported("the storage has no address".into())),
         };
         let (strides, shape) = (numbers.as_ptr().wrapping_add(shape.len()), numbers.as_ptr());
         Ok((Layout { data, place, ndim, element, shape, strides, byte_offset: 0 }, numbers))

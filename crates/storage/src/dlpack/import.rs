@@ -104,7 +104,7 @@ impl Tensor {
         if !address.is_multiple_of(dtype.align()) {
             return Err(misaligned(address, dtype, dtype.align()));
         }
-        let region = match NonNull::new(first).filter(|_| device.host_access) {
+        let region = match self.host.or(NonNull::new(first)).filter(|_| device.host_access) {
             Some(host) => Region::new(size, ()).with_host(host),
             None => Region::new(size, ()).with_address(address),
         };

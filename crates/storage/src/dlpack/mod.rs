@@ -21,6 +21,9 @@ pub struct Tensor {
     raw: NonNull<abi::Managed>,
     /// Where an export of ours has work queued. With a raw tensor, the caller answers for that.
     ready_on: Option<(Arc<dyn Backend>, Stream)>,
+    /// The host pointer of an export of ours. Pinned memory is described by its page-locked
+    /// address, which safe code must not get a slice of.
+    host: Option<NonNull<u8>>,
 }
 
 // SAFETY: `from_raw` requires a deleter that any thread may call, and ours is one.
@@ -36,7 +39,7 @@ impl Tensor {
     /// is true and unchanged, and its elements are initialised. Nothing else writes them, nor
     /// reads them while storage writes, except work queued on the stream given at import.
     pub unsafe fn from_raw(managed: NonNull<c_void>) -> Self {
-        Self { raw: managed.cast(), ready_on: None }
+        Self { raw: managed.cast(), ready_on: None, host: None }
     }
 
     /// Gives up the `DLManagedTensorVersioned *`. Its new owner calls the deleter, once.
