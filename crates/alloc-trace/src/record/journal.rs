@@ -3,9 +3,10 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::{mem, process};
 
+use millpond_alloc_core::internal::{Locked, lock};
 use millpond_alloc_core::{Request, Stream};
 use once_cell::race::OnceBox;
 
@@ -51,7 +52,7 @@ impl Journal {
             let inherit = || Self::with(self.sink.clone(), self.ledger.read().clone(), None);
             return self.forked.get_or_init(|| Box::new(inherit())).open();
         }
-        Open { journal: self, state: self.state.lock().unwrap_or_else(PoisonError::into_inner) }
+        Open { journal: self, state: lock(&self.state) }
     }
 }
 
@@ -66,7 +67,7 @@ impl Drop for Journal {
 
 pub(super) struct Open<'a> {
     journal: &'a Journal,
-    state: MutexGuard<'a, Option<State>>,
+    state: Locked<'a, Option<State>>,
 }
 
 impl Open<'_> {
