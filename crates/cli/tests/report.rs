@@ -215,6 +215,16 @@ fn the_map_names_the_block_under_the_pointer_and_zooms() {
 }
 
 #[test]
+fn the_page_warns_of_a_recording_that_lost_its_end() {
+    const WARNING: &str = "THE RECORDING IS INCOMPLETE";
+    let report = Report::new("alloc,1,8,\nlost,,,\n", "");
+    assert!(report.data()["warnings"][0].as_str().unwrap().starts_with(WARNING));
+    let Some(seen) = report.browse() else { return };
+    let text = seen["text"].as_str().unwrap();
+    assert!(text.contains(WARNING) && text.contains("only a lower bound"), "{text}");
+}
+
+#[test]
 fn the_trace_is_never_overwritten() {
     let report = Report::new("alloc,1,8,\n", "");
     assert_eq!(millpond(report.folder.path(), "report t.csv -o ./t.csv").status.code(), Some(2));

@@ -129,3 +129,16 @@ fn an_import_on_an_unknown_stream_is_refused_and_leaks_nothing() -> Outcome {
     assert!(why.is_some_and(|why| why.contains("not a stream of this device")));
     Ok(())
 }
+
+#[test]
+fn pinned_memory_leaves_at_its_page_locked_address() -> Outcome {
+    let _cuda = start();
+    let pool = Pool::builder(Cuda::open(0)?.pinned()).build()?;
+    let storage = filled(&pool, Stream::DEFAULT, MIB, 5)?.view(64..)?;
+    let (locked, host) = (storage.address(), storage.host_ptr().ok_or("no pointer")?);
+    let exported = export(storage, Stream::DEFAULT)?;
+    let pointer = exported.validate_export()?.data_ptr() as u64;
+    assert_eq!(Some(pointer), locked);
+    assert_ne!(pointer, host.addr().get() as u64);
+    Ok(())
+}
