@@ -143,6 +143,17 @@ fn spaces_around_a_name_hide_no_event_of_a_profile() {
 }
 
 #[test]
+fn a_profile_s_whole_numbers_may_have_a_point_unless_that_may_have_rounded_them() {
+    let profile = |address, bytes| {
+        let args = format!(r#"{{"Addr":{address},"Bytes":{bytes},"Device Type":0.0}}"#);
+        format!(r#"{{"traceEvents":[{{"name":"[memory]","ts":1.0,"args":{args}}}]}}"#)
+    };
+    assert_eq!(rows(&read(profile("4096.0", "1024.0"))), ["alloc,0,1024,0"]);
+    assert_refused(profile("4096.0", "1024.5").as_bytes(), "no valid `Bytes`");
+    assert_refused(profile("9007199254740993.0", "8").as_bytes(), "no valid `Addr`");
+}
+
+#[test]
 fn every_format_may_be_gzipped_but_not_cut_off_then() {
     for file in [SNAPSHOT, PROFILE, RMM] {
         let packed = gzip(file);

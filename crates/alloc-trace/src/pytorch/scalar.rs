@@ -42,8 +42,10 @@ impl<'de> Visitor<'de> for AnyValue {
         Ok(value.into())
     }
 
+    /// A data frame saves 1024 as `1024.0`. From 2^53 on, it may have been rounded.
     fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
-        Ok(value.into())
+        let is_exact = value.fract() == 0.0 && value.abs() < (1u64 << 53) as f64;
+        Ok(if is_exact { (value as i64).into() } else { value.into() })
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Value, E> {
