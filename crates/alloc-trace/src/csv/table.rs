@@ -271,7 +271,8 @@ impl Read for Text<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.row_bytes > MAX_ROW_BYTES {
             return Err(io::Error::other(
-                "the row passes the limit of 1 MiB; is a quote left open?",
+                "the row passes the limit of 1 MiB, with any empty lines before it; \
+                 is a quote left open?",
             ));
         }
         while !buffer.is_empty() {
