@@ -67,6 +67,7 @@ impl Binding {
     ///
     /// The handle reaches the whole buffer, with other owners' bytes. Use it only in this
     /// binding's encoder, touch only its elements, and write them only if it was bound for that.
+    /// Never destroy it.
     pub unsafe fn range(&self) -> Result<BufferBinding<'_>> {
         if self.byte_offset() + self.size > self.limit {
             return Err(Error::Length(format!(
