@@ -7,8 +7,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use millpond::trace::Trace;
 
-use crate::output;
 use crate::progress::Reading;
+use crate::{memory, output};
 
 const BUILT_IN: &[u8] = include_bytes!("../traces/vit-infer.csv.gz");
 
@@ -32,6 +32,7 @@ impl Args {
     /// As `read_trace`, from an input that is already open.
     pub(crate) fn parse(&self, input: impl io::Read, name: &str) -> Result<Trace> {
         let trace = Trace::read_device(input, name, self.trace_device.as_deref())?;
+        memory::blame(name);
         for warning in trace.warnings() {
             output::warn(format_args!("{name}: {warning}"));
         }

@@ -4,6 +4,7 @@ mod convert;
 mod destination;
 mod devices;
 mod input;
+mod memory;
 mod output;
 mod plan;
 mod progress;

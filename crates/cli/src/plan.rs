@@ -13,7 +13,7 @@ use millpond::{Bytes, Device};
 use crate::destination::Destination;
 use crate::progress::Progress;
 use crate::table::count;
-use crate::{Status, output};
+use crate::{Status, memory, output};
 
 /// Buffers placed, over all tries, when no time limit is given.
 const DEFAULT_WORK: u64 = 3_000_000;
@@ -60,6 +60,7 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
     let target = Destination::new(&args.output, [&*args.input])?;
     let device = Device::open(&args.device)?;
     let (name, input) = read(args)?;
+    memory::blame(&name);
 
     let (progress, lower_bound) = (Progress::new(format!("planning {name}")), Cell::new(0));
     let solver = solver(args, began.elapsed()).on_progress(|now| {

@@ -115,6 +115,35 @@ fn a_signal_during_the_work_leaves_the_earlier_file_and_no_draft() {
     }
 }
 
+/// Each command gets more and more memory, so it runs out while it reads, and then while it works.
+#[cfg(target_os = "linux")]
+#[test]
+fn too_little_memory_is_an_error_that_leaves_the_earlier_file() {
+    const BLOCKS: u32 = 140_000;
+    let folder = Folder::new();
+    let rows = |row: fn(u32) -> String| (0..BLOCKS).map(row).collect::<String>();
+    folder.write("trace", &format!("op,id,size\n{}", rows(|id| format!("alloc,{id},8\n"))));
+    let problem = rows(|id| format!("{id},{id},{},8\n", id + 1));
+    folder.write("problem", &format!("id,lower,upper,size\n{problem}"));
+    let limited = |mib: u32, args| {
+        let setup = format!("printf earlier >out.csv; ulimit -c 0; ulimit -v {}", mib << 10);
+        folder.command(&setup, args).output().unwrap()
+    };
+    let starts = (8..4096).step_by(4).find(|&mib| limited(mib, "--help").status.success()).unwrap();
+    // `convert` needs no more than it took to read.
+    for args in &WRITERS[..4] {
+        for mib in (starts + 8..).step_by(4) {
+            let output = limited(mib, args);
+            let err = String::from_utf8(output.stderr).unwrap();
+            assert!(output.status.code() == Some(2) && err.contains("memory"), "{args}: {err}");
+            folder.assert_untouched(args);
+            if err.contains("the work on it") {
+                break;
+            }
+        }
+    }
+}
+
 #[test]
 fn a_replay_that_fails_leaves_the_earlier_placements() {
     let (folder, args) = (Folder::new(), format!("{} --limit 8KiB", WRITERS[3]));

@@ -73,8 +73,8 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
     let inputs = args.trace.as_deref().into_iter().chain(args.plan.as_deref());
     let target =
         args.placements.as_deref().map(|path| Destination::new(path, inputs)).transpose()?;
-    let plan = args.plan.as_ref().map(Plan::load).transpose()?;
     let (name, trace) = args.input.read_trace(args.trace.as_deref())?;
+    let plan = args.plan.as_ref().map(Plan::load).transpose()?;
 
     let mut outcomes = Vec::new();
     for policy in policies {
