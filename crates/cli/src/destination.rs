@@ -26,7 +26,8 @@ impl<'a> Destination<'a> {
                 ensure!(!is_input, "writing {} would overwrite the input", path.display());
             }
         }
-        if is_standard_output(path) {
+        // In `/dev/null` a message spoils nothing.
+        if path != Path::new("/dev/null") && millpond_file::standard_output(path).is_some() {
             output::print_to_stderr();
         }
         let destination = Self(path);
@@ -51,21 +52,4 @@ impl std::fmt::Display for Destination<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.display().fmt(f)
     }
-}
-
-/// Leaves out a terminal and `/dev/null`, where a message spoils nothing.
-#[cfg(unix)]
-fn is_standard_output(path: &Path) -> bool {
-    use std::os::unix::fs::{FileTypeExt, MetadataExt};
-
-    let identity = |path: &Path| {
-        let found = path.metadata().ok().filter(|found| !found.file_type().is_char_device())?;
-        Some((found.dev(), found.ino()))
-    };
-    identity(path).is_some_and(|file| Some(file) == identity(Path::new("/dev/stdout")))
-}
-
-#[cfg(not(unix))]
-fn is_standard_output(_: &Path) -> bool {
-    false
 }

@@ -213,6 +213,8 @@ fn standard_output_gets_the_file_alone_after_what_it_holds() {
         assert!(folder.command("", args).output().unwrap().stdout == expected, "{args}");
         folder.run("printf earlier >log", &format!("{args} >>log"), 0);
         assert!(folder.read("log") == [b"earlier", &*expected].concat(), "{args}");
+        folder.run(&format!("exec >log; \"$0\" {args}"), "--version", 0);
+        assert!(folder.read("log").starts_with(&expected), "the next command overwrote {args}");
     }
 }
 

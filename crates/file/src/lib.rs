@@ -23,7 +23,8 @@ pub fn write(
         output.flush()
     };
     let Some(path) = replaceable(path)? else {
-        return fill(&File::options().append(true).open(path)?);
+        let append = || File::options().append(true).open(path);
+        return fill(&standard_output(path).map_or_else(append, Ok)?);
     };
     let draft = draft(&path)?;
     fill(&draft)?;
@@ -41,6 +42,24 @@ pub fn check(path: &Path) -> io::Result<()> {
 /// Whether `path` is a pipe, a device or an open descriptor, and so is written through.
 pub fn is_stream(path: &Path) -> bool {
     matches!(replaceable(path), Ok(None))
+}
+
+/// This process's standard output, if `path` leads to it. Opened anew it would have a position of
+/// its own, and the shell's next command would write over what we wrote.
+#[cfg(unix)]
+pub fn standard_output(path: &Path) -> Option<File> {
+    use std::os::fd::AsFd;
+    use std::os::unix::fs::MetadataExt;
+
+    let file = File::from(io::stdout().as_fd().try_clone_to_owned().ok()?);
+    let (ours, named) = (file.metadata().ok()?, path.metadata().ok()?);
+    ((ours.dev(), ours.ino()) == (named.dev(), named.ino())).then_some(file)
+}
+
+/// No path leads to standard output here.
+#[cfg(not(unix))]
+pub fn standard_output(_: &Path) -> Option<File> {
+    None
 }
 
 /// A name beside `path`: `run.csv` with the tag `cpu` is `run.cpu.csv`.
