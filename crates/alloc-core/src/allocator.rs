@@ -34,7 +34,7 @@ pub unsafe trait Allocator: Any + Debug + Send + Sync {
     /// Gives a block back. One that belongs to another allocator is returned in the error.
     fn deallocate(&self, block: Block) -> Result<(), ForeignBlock>;
 
-    /// The books, as they stand.
+    /// The stats, as they stand.
     fn stats(&self) -> Stats;
 
     /// The allocator that this one wraps, if it is an adaptor.
@@ -169,7 +169,7 @@ pub unsafe trait Allocator: Any + Debug + Send + Sync {
         forward(self.upstream(), "snapshots")?.snapshot()
     }
 
-    /// Checks the allocator's own structures against its books, for tests. It takes time in
+    /// Checks the allocator's own structures against its stats, for tests. It takes time in
     /// proportion to their size, and needs no other call to be in flight.
     fn verify(&self) -> Result<()> {
         self.upstream().map_or(Ok(()), Allocator::verify)

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::ptr;
 use std::sync::Arc;
 
-use crate::{Error, Facts, Fence, Location, Region, Result, Span, Stream};
+use crate::{Error, Facts, Fence, Location, Paging, Region, Result, Span, Stream};
 
 /// One device's raw memory, copies and fences.
 ///
@@ -13,6 +13,9 @@ use crate::{Error, Facts, Fence, Location, Region, Result, Span, Stream};
 /// [`acquire`](Self::acquire) and [`release`](Self::release): by default, bytes move through the
 /// region's host pointer, and no work is ever queued. Sizes and lengths are never zero.
 /// Report failures as errors: a panic may leak the memory that the call concerned.
+///
+/// Transfers, `record`, `poll` and `wait` are called under no lock, so they may run callbacks that
+/// use a pool. A pool makes one call at a time that takes, maps or gives back memory.
 ///
 /// # Safety
 /// - The facts are true and never change.
@@ -40,10 +43,11 @@ pub unsafe trait Backend: Any + Debug + Send + Sync {
     /// Fails with [`Error::DeviceFull`] when the device has no room.
     fn acquire(&self, size: u64, align: u64) -> Result<Region>;
 
-    /// Gives back a region, or an address range with the pages still committed in it.
+    /// Gives back a region or an address range.
     ///
     /// # Safety
-    /// The region came from this back end, and neither the host nor queued work will touch it.
+    /// The region came from this back end, and neither the host nor queued work will touch it. A
+    /// range has no mappings left, unless the device is lost.
     unsafe fn release(&self, region: Region);
 
     /// The device's virtual memory, if it has any.
@@ -159,40 +163,6 @@ pub unsafe trait Backend: Any + Debug + Send + Sync {
     fn synchronize(&self, stream: Stream) -> Result<()> {
         self.record(stream)?.map_or(Ok(()), |fence| self.wait(fence))
     }
-}
-
-/// Virtual memory: address ranges, and pages that are put behind them and taken away.
-///
-/// Offsets and lengths are multiples of the page size, and lengths are not zero. A call that
-/// fails changes nothing.
-///
-/// # Safety
-/// Committed pages are valid memory that nothing else maps, and stay so until they are moved or
-/// decommitted, or their range is released.
-pub unsafe trait Paging: Send + Sync {
-    /// Bytes in a page: a power of two, and at least the device's alignment.
-    fn page_size(&self) -> u64;
-
-    /// Reserves `size` bytes of addresses, aligned to a page, with no memory behind them.
-    fn reserve(&self, size: u64) -> Result<Region>;
-
-    /// Puts memory behind `len` bytes, or fails with [`Error::DeviceFull`].
-    ///
-    /// # Safety
-    /// They lie in a range from [`reserve`](Self::reserve), and none of them is committed.
-    unsafe fn commit(&self, at: Location<'_>, len: u64) -> Result<()>;
-
-    /// Gives the memory behind `len` bytes back to the system.
-    ///
-    /// # Safety
-    /// They are all committed, and neither the host nor queued work will touch them.
-    unsafe fn decommit(&self, at: Location<'_>, len: u64) -> Result<()>;
-
-    /// Moves the memory behind `len` bytes to other addresses. Its contents become unspecified.
-    ///
-    /// # Safety
-    /// `from` is as for [`decommit`](Self::decommit), and `to` as for [`commit`](Self::commit).
-    unsafe fn move_pages(&self, from: Location<'_>, to: Location<'_>, len: u64) -> Result<()>;
 }
 
 /// Anything that holds a back end: an `Arc` of one, or the facade's `Device`.

@@ -86,7 +86,7 @@ impl Block {
         }))
     }
 
-    /// A block of no bytes, in no region and in nobody's books. Any allocator takes it back.
+    /// A block of no bytes, in no region and in nobody's stats. Any allocator takes it back.
     #[inline]
     pub fn empty(align: u64, stream: Stream) -> Self {
         let offset = align.max(1);
@@ -143,6 +143,15 @@ impl Block {
     #[inline]
     pub fn token(&self, owner: Owner) -> Option<u64> {
         (self.0.owner == Some(owner)).then_some(self.0.token)
+    }
+
+    /// Replaces the token, if `owner` made this block.
+    #[doc(hidden)]
+    #[inline]
+    pub fn set_token(&mut self, owner: Owner, token: u64) {
+        if self.0.owner == Some(owner) {
+            self.0.token = token;
+        }
     }
 
     /// Turns a freed block into a new one, as [`Block::new`] would make it, with no heap allocation.

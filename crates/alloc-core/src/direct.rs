@@ -1,13 +1,18 @@
 //! No pooling: one region for each block.
 
 use std::cell::Cell;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use crate::events::event;
+use crate::deferred::{Deferred, Destination, Free};
 use crate::unwind::{contain, finally};
+use crate::usage::Usage;
 use crate::{
-    Allocator, Backend, Block, Books, CaptureId, Error, Fence, ForeignBlock, Locked, OutOfMemory,
-    Owner, Region, Request, Result, Stats, Stream, ToBackend, lock,
+    Allocator, Backend, Block, CaptureId, Counters, Error, Extent, ExtentState, ForeignBlock,
+    Label, OutOfMemory, Owner, Region, Request, Result, Snapshot, Stats, Stream, ToBackend, events,
+    lock,
 };
 
 /// Asks the device for every block, and gives each back when it is freed.
@@ -19,251 +24,146 @@ use crate::{
 pub struct Direct {
     backend: Arc<dyn Backend>,
     owner: Owner,
+    usage: Usage,
+    deferred: Deferred<Region>,
+    /// Taken before the locks of the two above, and never held across a device call.
     state: Mutex<State>,
-    /// Signalled when a collector is done.
-    collected: Condvar,
+    /// Threads that may have a freed region that is neither queued nor released.
+    releasing: AtomicUsize,
 }
 
 thread_local! {
-    /// A collector runs user code, which may allocate, and must then not wait for itself.
-    static COLLECTING: Cell<bool> = const { Cell::new(false) };
+    /// A release may run user code that allocates, which must then not wait for itself.
+    static RELEASING: Cell<bool> = const { Cell::new(false) };
+}
+
+struct Releasing<'a> {
+    threads: &'a AtomicUsize,
+    nested: bool,
+}
+
+impl Drop for Releasing<'_> {
+    fn drop(&mut self) {
+        RELEASING.set(self.nested);
+        self.threads.fetch_sub(1, SeqCst);
+    }
 }
 
 #[derive(Debug, Default)]
 struct State {
-    books: Books,
-    limit: Option<u64>,
-    /// Bytes that threads are asking the device for, which count against the limit already.
-    promised: u64,
-    /// Threads that have taken pending regions away to release them.
-    collectors: usize,
-    /// Threads that wait for one. With none, a free needs no system call to wake them.
-    waiters: usize,
-    /// Regions ever released.
-    released: u64,
-    frozen: bool,
-    captures: Vec<CaptureId>,
-    recording: Vec<(CaptureId, Stream)>,
-    /// Streams that dropped captures ran on, whose work the blocks that outlive them wait for.
-    launched_on: Vec<Stream>,
-    held: Vec<Freed>,
-    pending: Vec<Freed>,
+    counters: Counters,
+    /// By token. Entries are reused, so that a block costs no search.
+    live: Vec<Option<Live>>,
+    unused: Vec<usize>,
 }
 
-/// A freed block's region, and what it still waits for.
 #[derive(Debug)]
-struct Freed {
-    region: Region,
-    captures: Vec<CaptureId>,
-    unfenced: Vec<Stream>,
-    fences: Vec<Fence>,
-}
-
-/// The pending regions that one collector has in hand. Those left go back when it is dropped.
-struct Batch<'a> {
-    direct: &'a Direct,
-    regions: Vec<Freed>,
-    nested: bool,
-}
-
-impl Drop for Batch<'_> {
-    fn drop(&mut self) {
-        COLLECTING.set(self.nested);
-        let mut state = lock(&self.direct.state);
-        state.pending.append(&mut self.regions);
-        state.collectors -= 1;
-        if state.waiters > 0 {
-            self.direct.collected.notify_all();
-        }
-    }
-}
-
-impl State {
-    fn may_release(&self) -> bool {
-        !self.frozen && self.recording.is_empty()
-    }
-
-    /// Files a freed region under held or pending.
-    fn park(&mut self, mut freed: Freed) {
-        if freed.captures.extract_if(.., |id| !self.captures.contains(id)).count() > 0 {
-            freed.unfenced.extend(&self.launched_on);
-        }
-        if freed.captures.is_empty() && self.may_release() {
-            self.books.pending += freed.region.size();
-            self.pending.push(freed);
-        } else {
-            self.books.held += freed.region.size();
-            self.held.push(freed);
-        }
-    }
-
-    fn note_captures(&self, block: &Block, stream: Stream) {
-        for &(capture, _) in self.recording.iter().filter(|(_, on)| *on == stream) {
-            block.note_capture(capture);
-        }
-    }
+struct Live {
+    /// Its block points at it, so it must not move.
+    region: Arc<Region>,
+    size: u64,
+    label: Option<Label>,
 }
 
 impl Direct {
     /// An allocator over `backend`, with no limit.
     pub fn new(backend: impl ToBackend) -> Arc<Self> {
-        let backend = backend.to_backend();
-        let (state, collected) = Default::default();
-        Arc::new(Self { backend, owner: Owner::unique(), state, collected })
+        let (backend, owner) = (backend.to_backend(), Owner::unique());
+        let (usage, deferred, state, releasing) = Default::default();
+        Arc::new(Self { backend, owner, usage, deferred, state, releasing })
     }
 
     fn serve(&self, request: &Request) -> Result<Block> {
         let facts = self.backend.facts();
         let align = request.checked_align(facts.alignment)?;
-        let size = facts.padded(request.size)?;
+        let padded = facts.padded(request.size)?;
         if self.is_frozen() {
             return Err(Error::Frozen);
-        }
-        if size == 0 {
+        } else if padded == 0 {
             return Ok(Block::empty(align, request.stream));
         }
-        self.collect(0)?;
-        let mut seen = lock(&self.state).released;
-        let region = loop {
-            match self.acquire(size, align) {
-                Err(Error::DeviceFull(_)) if self.collect(size)? > 0 => {}
-                Err(Error::DeviceFull(_)) if self.collect_after_others(size, &mut seen)? => {}
-                Err(Error::DeviceFull(_)) => {
-                    let (device, size, stats) = (&*facts.name, request.size, self.stats());
-                    event!(
-                        WARN,
-                        "out of memory",
-                        device = device,
-                        size = size,
-                        reserved = stats.reserved
-                    );
-                    return Err(OutOfMemory::new(device, size, stats).into());
-                }
-                result => break result?,
-            }
+        let Some(region) = self.acquire(padded, align)?.map(Arc::new) else {
+            return Err(self.out_of_memory(request.size).into());
         };
-        let region = Box::into_raw(Box::new(region));
-        let token = region.expose_provenance() as u64;
-        // SAFETY: the region is new, and its box is freed only when this block comes back.
-        let block =
-            unsafe { Block::new((*region).at(0), request.size, request.stream, self.owner, token) };
         let mut state = lock(&self.state);
-        state.books.allocated(request.size, size);
-        state.books.misses += 1;
-        state.note_captures(&block, request.stream);
+        let token = state.unused.pop().unwrap_or_else(|| {
+            state.live.push(None);
+            state.live.len() - 1
+        });
+        // SAFETY: the region is new, and stays in its `Arc` until this block comes back.
+        let block = unsafe {
+            Block::new(region.at(0), request.size, request.stream, self.owner, token as u64)
+        };
+        state.live[token] = Some(Live { region, size: request.size, label: request.label.clone() });
+        state.counters.allocated(request.size, padded);
+        state.counters.misses += 1;
         drop(state);
-        event!(DEBUG, "miss", device = &*facts.name, size = request.size);
-        event!(
-            TRACE,
-            "allocate",
-            device = &*facts.name,
-            size = request.size,
-            stream = request.stream.id(),
-            label = request.label.as_deref()
-        );
+        self.deferred.join_capture(&block, request.stream);
+        events::allocated(&facts.name, request, false);
         Ok(block)
     }
 
-    /// Waits for the threads that have pending regions in hand, and collects what they put back.
-    /// Says whether anyone has released a region since `seen`.
-    fn collect_after_others(&self, wanted: u64, seen: &mut u64) -> Result<bool> {
-        let mut state = lock(&self.state);
-        while state.released == *seen && state.collectors > 0 && !COLLECTING.get() {
-            state.waiters += 1;
-            state = state.wait(&self.collected);
-            state.waiters -= 1;
-        }
-        // Under the same lock, or another thread could take them away again.
-        Ok(std::mem::replace(seen, state.released) != state.released
-            || self.collect_from(state, wanted)? > 0)
-    }
-
-    fn acquire(&self, size: u64, align: u64) -> Result<Region> {
-        let mut state = lock(&self.state);
-        let wanted = (state.books.reserved() + state.promised).checked_add(size);
-        if wanted.is_none_or(|wanted| wanted > state.limit.unwrap_or(u64::MAX)) {
-            return Err(Error::DeviceFull(size));
-        }
-        state.promised += size;
-        drop(state);
-        let book = |outcome: Option<&Result<Region>>| {
-            let mut state = lock(&self.state);
-            state.promised -= size;
-            state.books.device_calls += 1;
-            if let Some(Ok(region)) = outcome {
-                state.books.acquired(region.size());
+    /// Takes a region, waiting for as few freed ones as will make room.
+    fn acquire(&self, size: u64, align: u64) -> Result<Option<Region>> {
+        loop {
+            if self.deferred.leaving() > 0 {
+                self.deferred.poll(&*self.backend)?;
+                self.release_ready();
             }
-        };
-        finally(|| self.backend.acquire(size, align), book)
-    }
-
-    /// Releases the pending regions that the device has finished with, waiting for fences until
-    /// `wanted` bytes have gone. Returns the bytes released.
-    fn collect(&self, wanted: u64) -> Result<u64> {
-        self.collect_from(lock(&self.state), wanted)
-    }
-
-    fn collect_from(&self, mut state: Locked<'_, State>, wanted: u64) -> Result<u64> {
-        if !state.may_release() || state.pending.is_empty() {
-            return Ok(0);
-        }
-        state.collectors += 1;
-        let regions = std::mem::take(&mut state.pending);
-        drop(state);
-        let mut batch = Batch { direct: self, regions, nested: COLLECTING.replace(true) };
-        let (mut released, mut failure) = (0, None);
-        // Only a region that is done leaves the batch, so a panic loses none.
-        let done = batch.regions.extract_if(.., |freed| {
-            let done = match self.is_done(freed, released < wanted) {
-                Err(Error::Recording(_)) => false,
-                done => done.map_err(|error| failure = Some(error)).unwrap_or(false),
-            };
-            released += if done { freed.region.size() } else { 0 };
-            done
-        });
-        for Freed { region, .. } in done {
-            let size = region.size();
-            let book = |_: Option<&()>| {
-                let mut state = lock(&self.state);
-                state.released += 1;
-                state.books.pending -= size;
-                state.books.released(size);
-                state.books.device_calls += 1;
-            };
-            // SAFETY: its block was freed, no capture holds it, and its fences passed.
-            finally(|| unsafe { self.backend.release(region) }, book);
-        }
-        failure.map_or(Ok(released), Err)
-    }
-
-    fn is_done(&self, freed: &mut Freed, wait: bool) -> Result<bool> {
-        while let Some(&stream) = freed.unfenced.last() {
-            freed.fences.extend(self.backend.record(stream)?);
-            freed.unfenced.pop();
-        }
-        while let Some(&fence) = freed.fences.last() {
-            if !self.backend.poll(fence)? {
-                if !wait {
-                    return Ok(false);
-                }
-                self.backend.wait(fence)?;
+            let (released, leaving) = (self.usage.released(), self.deferred.leaving());
+            match self.usage.acquire(&*self.backend, size, align) {
+                Err(Error::DeviceFull(_)) => {}
+                result => return result.map(Some),
             }
-            freed.fences.pop();
+            if self.deferred.wait_for_bytes(&*self.backend, size)? {
+                continue;
+            }
+            let unchanged = || self.usage.released() == released;
+            while self.releasing.load(SeqCst) > 0 && !RELEASING.get() && unchanged() {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+            if unchanged() && self.deferred.leaving() <= leaving {
+                return Ok(None);
+            }
         }
-        Ok(true)
     }
 
-    /// Makes a change that may free what is held, and releases what it can.
-    fn unhold(&self, change: impl FnOnce(&mut State)) {
-        let mut state = lock(&self.state);
-        change(&mut state);
-        state.books.held = 0;
-        for freed in std::mem::take(&mut state.held) {
-            state.park(freed);
-        }
+    fn out_of_memory(&self, size: u64) -> OutOfMemory {
+        let mut report = OutOfMemory::new(&self.backend.facts().name, size, self.stats());
+        let state = lock(&self.state);
+        let live = state.live.iter().flatten();
+        report.note_labels(live.filter_map(|live| Some((live.label.as_ref()?, live.size))));
         drop(state);
-        // A region that could not be fenced stays pending, and the next call reports why.
-        let _ = self.collect(0);
+        events::out_of_memory(&report);
+        report
+    }
+
+    fn begin_release(&self) -> Releasing<'_> {
+        self.releasing.fetch_add(1, SeqCst);
+        Releasing { threads: &self.releasing, nested: RELEASING.replace(true) }
+    }
+
+    /// Releases the freed regions that nothing can touch, and returns their bytes.
+    fn release_ready(&self) -> u64 {
+        let (_releasing, mut bytes) = (self.begin_release(), 0);
+        while let Some(region) = self.deferred.pop(Destination::Device) {
+            bytes += region.size();
+            // SAFETY: its block was freed, no capture holds it, and its fences have passed.
+            unsafe { self.usage.release(&*self.backend, region) };
+        }
+        bytes
+    }
+
+    /// Waits for the chosen streams, and releases what it can. Returns the bytes released.
+    fn collect(&self, wait_for: impl Fn(Stream) -> bool) -> Result<u64> {
+        let waited = self.deferred.wait_for_streams(&*self.backend, wait_for);
+        let bytes = self.release_ready();
+        waited.map(|()| bytes)
+    }
+
+    /// A region that cannot be fenced stays pending, and the next request reports why.
+    fn catch_up(&self) {
+        let _ = self.collect(|_| false);
     }
 }
 
@@ -275,7 +175,7 @@ unsafe impl Allocator for Direct {
     }
 
     fn allocate(&self, request: &Request) -> Result<Block> {
-        self.serve(request).inspect_err(|_| lock(&self.state).books.failures += 1)
+        self.serve(request).inspect_err(|_| lock(&self.state).counters.failures += 1)
     }
 
     fn deallocate(&self, block: Block) -> Result<(), ForeignBlock> {
@@ -283,117 +183,154 @@ unsafe impl Allocator for Direct {
             return Ok(());
         }
         let Some(token) = block.token(self.owner) else { return Err(ForeignBlock::new(block)) };
-        event!(TRACE, "free", device = &*self.backend.facts().name, size = block.size());
-        let mut unfenced = block.other_streams();
-        unfenced.push(block.stream());
-        // SAFETY: our token is the box made in `serve`, and its one block is consumed here.
-        let region: Region =
-            *unsafe { Box::from_raw(std::ptr::with_exposed_provenance_mut(token as usize)) };
+        events::freed(&self.backend.facts().name, block.size());
+        let (own, others) = (block.stream(), block.other_streams());
+        let queue = |region: Region, streams, fences| {
+            let bytes = region.size();
+            let free = Free::new(region, bytes, Destination::Device);
+            self.deferred.push(Free { streams, fences, captures: block.captures(), ..free });
+        };
         let mut state = lock(&self.state);
-        state.books.freed(block.size(), region.size());
-        state.park(Freed { region, captures: block.captures(), unfenced, fences: Vec::new() });
-        drop(state);
-        // As in `unhold`.
-        let _ = self.collect(u64::MAX);
+        let live = state.live[token as usize].take();
+        let Some(region) = live.and_then(|live| Arc::into_inner(live.region)) else {
+            return Ok(());
+        };
+        state.unused.push(token as usize);
+        state.counters.freed(block.size(), region.size());
+        if !block.is_unmarked() || !self.deferred.can_release() {
+            queue(region, others.iter().copied().chain([own]).collect(), Vec::new());
+            drop(state);
+        } else {
+            // Most blocks have one stream, and need not queue if that has finished.
+            let (_releasing, mut released) = (self.begin_release(), false);
+            drop(state);
+            finally(
+                || self.backend.record(own),
+                |answer| match answer {
+                    Some(Ok(None)) if self.deferred.can_release() => {
+                        // SAFETY: its block was freed, and no work or capture can touch it.
+                        unsafe { self.usage.release(&*self.backend, region) };
+                        released = true;
+                    }
+                    Some(Ok(fence)) => queue(region, Vec::new(), Vec::from_iter(*fence)),
+                    _ => queue(region, vec![own], Vec::new()),
+                },
+            )
+            .ok();
+            if released {
+                return Ok(());
+            }
+        }
+        // As in `catch_up`.
+        let _ = self.collect(|stream| stream == own || others.contains(&stream));
         Ok(())
     }
 
     fn stats(&self) -> Stats {
         let state = lock(&self.state);
-        Stats { limit: state.limit, ..state.books.stats() }
+        let mut stats = state.counters.stats();
+        self.usage.report(&mut stats);
+        self.deferred.report(&mut stats);
+        stats.with_rest_cached()
     }
 
     fn mark_used(&self, block: &Block, stream: Stream) -> Result<()> {
         if block.location().is_some() {
             block.token(self.owner).ok_or(Error::ForeignBlock)?;
             block.note_stream(stream, &*self.backend);
-            lock(&self.state).note_captures(block, stream);
+            self.deferred.join_capture(block, stream);
         }
         Ok(())
     }
 
     fn trim(&self) -> Result<u64> {
-        self.collect(u64::MAX)
+        self.collect(|_| true)
     }
 
     fn set_limit(&self, limit: Option<u64>) -> Result<()> {
-        let mut state = lock(&self.state);
-        state.limit = limit;
-        let excess = state.books.reserved().saturating_sub(limit.unwrap_or(u64::MAX));
-        drop(state);
-        self.collect(excess).map(drop)
+        self.usage.set_limit(limit);
+        loop {
+            self.collect(|_| false)?;
+            let excess = self.usage.over_limit();
+            if excess == 0 || !self.deferred.wait_for_bytes(&*self.backend, excess)? {
+                return Ok(());
+            }
+        }
     }
 
     fn reset(&self) -> Result<()> {
-        let state = lock(&self.state);
-        let captured = state.held.iter().filter(|freed| !freed.captures.is_empty()).count();
-        let active = state.books.active() + captured as u64;
-        drop(state);
+        let active = lock(&self.state).counters.active() + self.deferred.captured();
         if active > 0 {
             return Err(Error::Busy { active });
         }
         self.trim()?;
-        lock(&self.state).books.reset_counters();
+        lock(&self.state).counters.reset();
+        self.usage.reset_counters();
         Ok(())
     }
 
     fn reset_peaks(&self) {
-        lock(&self.state).books.reset_peaks();
+        lock(&self.state).counters.reset_peak();
+        self.usage.reset_peak();
     }
 
     fn freeze(&self) -> Result<()> {
-        lock(&self.state).frozen = true;
+        self.deferred.set_frozen(true);
         Ok(())
     }
 
     fn unfreeze(&self) {
-        self.unhold(|state| state.frozen = false);
+        self.deferred.set_frozen(false);
+        self.catch_up();
     }
 
     fn is_frozen(&self) -> bool {
-        lock(&self.state).frozen
+        self.deferred.is_frozen()
     }
 
     fn begin_capture(&self, stream: Stream) -> Result<CaptureId> {
         self.trim()?;
-        let mut state = lock(&self.state);
-        if state.recording.iter().any(|&(_, on)| on == stream) {
-            return Err(Error::Recording(stream));
-        }
-        let capture = CaptureId::unique();
-        state.captures.push(capture);
-        state.recording.push((capture, stream));
-        Ok(capture)
+        self.deferred.begin_capture(stream)
     }
 
     unsafe fn end_capture(&self, capture: CaptureId) {
-        self.unhold(|state| state.recording.retain(|&(id, _)| id != capture));
+        self.deferred.end_capture(capture);
+        self.catch_up();
     }
 
     unsafe fn release_capture(&self, capture: CaptureId, streams: &[Stream]) {
-        self.unhold(|state| {
-            state.captures.retain(|&id| id != capture);
-            state.launched_on.retain(|&s| !streams.contains(&s) && !self.backend.is_finished(s));
-            state.launched_on.extend(streams);
-        });
+        self.deferred.release_capture(capture, streams, &*self.backend);
+        self.catch_up();
+    }
+
+    fn snapshot(&self) -> Result<Snapshot> {
+        let (state, mut regions) = (lock(&self.state), BTreeMap::new());
+        let mut add = |region: &Region, state, label| {
+            let extent = Extent { offset: 0, size: region.size(), state, label };
+            regions.insert(region.id(), region.map(vec![extent]));
+        };
+        for live in state.live.iter().flatten() {
+            add(&live.region, ExtentState::Live, live.label.clone());
+        }
+        self.deferred.for_each(|free, state| add(&free.item, state, None));
+        Ok(Snapshot { regions: regions.into_values().collect() })
     }
 }
 
 impl Drop for Direct {
     fn drop(&mut self) {
-        let trimmed = contain(|| {
-            self.unfreeze();
-            self.trim()
-        });
-        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
-        for freed in state.held.drain(..).chain(state.pending.drain(..)) {
-            if matches!(trimmed, Some(Err(Error::DeviceLost(_)))) {
+        self.deferred.set_frozen(false);
+        let lost = matches!(contain(|| self.trim()), Some(Err(Error::DeviceLost(_))));
+        for region in self.deferred.abandon() {
+            if lost {
                 // SAFETY: its block was freed, and a lost device runs no more work.
-                contain(|| unsafe { self.backend.release(freed.region) });
+                contain(|| unsafe { self.backend.release(region) });
             } else {
                 // Work may still touch it, so not even its native handle may be dropped.
-                std::mem::forget(freed.region);
+                std::mem::forget(region);
             }
         }
+        // Live blocks point at these.
+        lock(&self.state).live.drain(..).flatten().for_each(|live| std::mem::forget(live.region));
     }
 }

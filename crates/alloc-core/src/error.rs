@@ -1,5 +1,6 @@
 //! Everything that can go wrong, as values.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use crate::{Block, Bytes, Label, Stats, Stream};
@@ -89,7 +90,7 @@ pub enum Error {
     /// The device or allocator lacks this ability.
     #[error("{0}")]
     Unsupported(String),
-    /// A check found memory or books damaged.
+    /// A check found memory or bookkeeping damaged.
     #[error("corruption found: {0}")]
     Corrupt(String),
 }
@@ -102,7 +103,7 @@ pub struct OutOfMemory {
     pub device: String,
     /// Bytes asked for.
     pub size: u64,
-    /// The books at that moment, with the limit.
+    /// The stats at that moment, with the limit.
     pub stats: Stats,
     /// The largest range that was free.
     pub largest_free: u64,
@@ -111,6 +112,14 @@ pub struct OutOfMemory {
 }
 
 impl OutOfMemory {
+    /// Finds the largest label, given the label and size of each live block that has one.
+    pub fn note_labels<'a>(&mut self, blocks: impl IntoIterator<Item = (&'a Label, u64)>) {
+        let mut by_label = HashMap::<&Label, u64>::new();
+        blocks.into_iter().for_each(|(label, size)| *by_label.entry(label).or_default() += size);
+        let largest = by_label.into_iter().max_by_key(|&(label, size)| (size, &**label));
+        self.largest_label = largest.map(|(label, size)| (label.clone(), size));
+    }
+
     /// A report with no free range and no label.
     pub fn new(device: impl Into<String>, size: u64, stats: Stats) -> Self {
         Self { device: device.into(), size, stats, largest_free: 0, largest_label: None }

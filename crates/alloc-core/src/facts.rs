@@ -12,7 +12,7 @@ pub enum MemoryKind {
     Pinned,
     /// A device's own memory.
     Device,
-    /// No memory at all: only books.
+    /// No memory at all: it only counts.
     Null,
 }
 

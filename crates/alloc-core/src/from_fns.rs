@@ -5,18 +5,16 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::{
-    Backend, Direct, Error, Facts, Fence, Location, Paging, Region, Result, Span, Stream, ToBackend,
-};
+use crate::{Backend, Direct, Error, Facts, Paging, Region, Result, ToBackend};
 
 impl Direct {
     /// Wraps a foreign allocator, such as `malloc` and `free` or `cudaMalloc` and `cudaFree`.
     /// `device` does everything else: copies, streams and fences.
     ///
     /// `allocate(size, align)` returns a pointer, or null when it has no room. It may ignore
-    /// `align`, in which case it is asked for that much more, which the books do not show.
+    /// `align`, in which case it is asked for that much more, which the stats do not show.
     /// `free(pointer, size, align)` gets the same three values back, once no work can touch the
-    /// bytes. Neither is called under a lock, or for size zero.
+    /// bytes. Neither is called for size zero.
     ///
     /// To pool the foreign memory, build a pool on the result's
     /// [`backend`](crate::Allocator::backend).
@@ -76,21 +74,6 @@ impl<A, F> fmt::Debug for Foreign<A, F> {
     }
 }
 
-/// Writes methods that pass their arguments to the device.
-macro_rules! to_device {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
-        fn $name(&self, $($argument: $type),*) $(-> $output)? {
-            self.device.$name($($argument),*)
-        }
-    )*};
-    ($(unsafe fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
-        unsafe fn $name(&self, $($argument: $type),*) -> $output {
-            // SAFETY: the caller's promise, and the device can reach the foreign memory.
-            unsafe { self.device.$name($($argument),*) }
-        }
-    )*};
-}
-
 // A method that fell back to its default would skip the device's streams.
 #[deny(clippy::missing_trait_methods)]
 // SAFETY: `from_fns` vouches for the memory, `acquire` aligns it, and the rest is the device's.
@@ -137,23 +120,5 @@ where
         }
     }
 
-    to_device! {
-        unsafe fn read(from: Location<'_>, into: &mut [u8], stream: Stream) -> Result<()>;
-        unsafe fn write(to: Location<'_>, bytes: &[u8], stream: Stream) -> Result<()>;
-        unsafe fn copy(from: Location<'_>, to: Location<'_>, len: u64, on: Stream) -> Result<()>;
-        unsafe fn copy_from_peer(from: &Span<'_>, to: Location<'_>, on: Stream) -> Result<bool>;
-        unsafe fn fill(to: Location<'_>, len: u64, byte: u8, stream: Stream) -> Result<()>;
-    }
-
-    to_device! {
-        fn free_bytes() -> Result<Option<u64>>;
-        fn create_stream() -> Result<Stream>;
-        fn close_stream(stream: Stream);
-        fn is_finished(stream: Stream) -> bool;
-        fn record(stream: Stream) -> Result<Option<Fence>>;
-        fn poll(fence: Fence) -> Result<bool>;
-        fn wait(fence: Fence) -> Result<()>;
-        fn order(stream: Stream, fence: Fence) -> Result<()>;
-        fn synchronize(stream: Stream) -> Result<()>;
-    }
+    crate::forward_backend!(device);
 }

@@ -24,17 +24,19 @@ mod address_table;
 mod allocator;
 mod backend;
 mod block;
-mod books;
 mod bytes;
 mod capture;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod counters;
+mod deferred;
 mod direct;
 mod dtype;
 mod element;
 mod error;
 mod events;
 mod facts;
+mod forward;
 mod from_fns;
 mod guard;
 pub mod null;
@@ -48,16 +50,18 @@ mod stats;
 mod stream;
 mod sync;
 mod unwind;
+mod usage;
 mod uses;
+mod vm;
 
 pub use adaptors::{Debugging, Leak, LeakReport, Tracking, TrackingBuilder, Violation};
 pub use address_table::AddressTable;
 pub use allocator::{Allocator, ToAllocator};
-pub use backend::{Backend, Paging, ToBackend};
+pub use backend::{Backend, ToBackend};
 pub use block::{Block, Owner};
-pub use books::Books;
 pub use bytes::Bytes;
 pub use capture::{Capture, CaptureId};
+pub use counters::Counters;
 pub use direct::Direct;
 pub use dtype::{DType, Quantized, SIMD_ALIGN, shape_len};
 pub use element::Element;
@@ -71,11 +75,21 @@ pub use snapshot::{Extent, ExtentState, RegionMap, Snapshot};
 pub use span::{Span, SpanMut};
 pub use stats::{PlanExit, Stats};
 pub use stream::{Fence, Stream};
+pub use vm::{Handle, Paging};
 
 /// What millpond's own crates share. It is no part of the API.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::deferred::{Deferred, Destination, Free};
     pub use crate::sync::{Bookkeeping, Locked, lock};
+    pub use crate::unwind::{contain, finally};
+    pub use crate::usage::Usage;
+    pub use crate::vm::PageTable;
+
+    /// The `tracing` events of allocators.
+    pub mod events {
+        pub use crate::events::{allocated, evicted, freed, out_of_memory};
+    }
 }
 
 use sync::{Locked, lock};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Bytes, Label};
+use crate::{Bytes, Label, Region};
 
 /// Every region of an allocator, and what its bytes are doing. It prints as a map.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,6 +26,13 @@ pub struct RegionMap {
     pub extents: Vec<Extent>,
 }
 
+impl Region {
+    /// Its entry in a [`Snapshot`].
+    pub fn map(&self, extents: Vec<Extent>) -> RegionMap {
+        RegionMap { id: self.id(), size: self.size(), address: self.address(), extents }
+    }
+}
+
 /// A block with its padding, or a free range.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -34,7 +41,7 @@ pub struct Extent {
     pub offset: u64,
     /// Its length in bytes.
     pub size: u64,
-    /// Which column of the books it is in.
+    /// Which column of the stats it is in.
     pub state: ExtentState,
     /// The label of a live block.
     pub label: Option<Label>,

@@ -1,4 +1,4 @@
-//! An allocator's books, as its user reads them.
+//! An allocator's stats, as its user reads them.
 
 use std::fmt;
 
@@ -103,6 +103,14 @@ impl Stats {
     /// The share of allocations that were hits, from 0 to 1. It is 0 before the first.
     pub fn hit_rate(&self) -> f64 {
         self.hits as f64 / self.allocations.max(1) as f64
+    }
+
+    /// Sets `cached` to the reserved bytes that are in no other column.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_rest_cached(self) -> Self {
+        let others = self.live + self.padding + self.pending + self.held;
+        Self { cached: self.reserved.saturating_sub(others), ..self }
     }
 
     pub(crate) fn breakdown(&self) -> String {

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 thread_local! {
     /// Constant and without a destructor, so it needs no heap and works while its thread exits.
@@ -45,23 +45,14 @@ impl Drop for Bookkeeping {
 #[derive(Debug)]
 pub struct Locked<'a, T> {
     guard: MutexGuard<'a, T>,
-    mark: Bookkeeping,
+    _mark: Bookkeeping,
 }
 
 /// Locks without poisoning: no user code runs under our locks, so none is left half-done.
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> Locked<'_, T> {
     let guard = mutex.lock().unwrap_or_else(PoisonError::into_inner);
-    Locked { guard, mark: Bookkeeping::begin() }
-}
-
-impl<T> Locked<'_, T> {
-    /// Lets go of the mutex until `signal` comes.
-    #[must_use]
-    pub fn wait(self, signal: &Condvar) -> Self {
-        let guard = signal.wait(self.guard).unwrap_or_else(PoisonError::into_inner);
-        Self { guard, mark: self.mark }
-    }
+    Locked { guard, _mark: Bookkeeping::begin() }
 }
 
 impl<T> Deref for Locked<'_, T> {

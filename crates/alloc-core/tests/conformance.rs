@@ -163,7 +163,7 @@ unsafe impl Allocator for BrokenAllocator {
 
     fn stats(&self) -> Stats {
         let mut stats = self.inner.stats();
-        stats.padding *= u64::from(self.fault != "books");
+        stats.padding *= u64::from(self.fault != "stats");
         stats
     }
 
@@ -201,7 +201,7 @@ fn broken_allocators_are_caught() -> Outcome {
     };
     broken("none")?;
     let blocks =
-        ["alignment", "bad alignment", "zeroed reuse", "foreign blocks", "streams", "books"];
+        ["alignment", "bad alignment", "zeroed reuse", "foreign blocks", "streams", "stats"];
     for fault in blocks.into_iter().chain(["capture", "limit", "trim", "freeze", "reset"]) {
         assert_fails(broken(fault), fault);
     }

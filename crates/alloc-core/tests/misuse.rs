@@ -89,7 +89,7 @@ fn a_blocks_own_finished_streams_are_forgotten() -> Result<()> {
 }
 
 #[test]
-fn a_boundless_null_device_fills_up_before_the_books_overflow() -> Result<()> {
+fn a_boundless_null_device_fills_up_before_the_stats_overflow() -> Result<()> {
     let device = NullDevice::builder().capacity(u64::MAX).max_region(u64::MAX).build()?;
     let direct = Direct::new(device);
     assert!(matches!(direct.allocate(&Request::new(1 << 63)), Err(Error::TooLarge { .. })));

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use millpond_alloc_core::{Backend, Direct, Error, OutOfMemory, Result};
+use millpond_alloc_core::{Backend, Direct, Error, OutOfMemory, Owner, Result};
 #[cfg(feature = "plan")]
 use millpond_alloc_plan::Plan;
 
-use crate::best_fit::BestFit;
-use crate::engine::{AtLimit, Engine, Handler};
+use crate::engine::Engine;
+use crate::handler::Handler;
+use crate::placement::{BestFit, Classifier, Rounding, SizeClasses};
 #[cfg(feature = "plan")]
-use crate::planned::Planned;
-use crate::size_class::{Rounding, SizeClasses};
+use crate::planner::Planner;
+use crate::settings::Settings;
+use crate::thread_cache::ThreadCaches;
 use crate::{Policy, Pool};
 
 /// Sets up a [`Pool`]. Nothing is reserved until the first allocation.
@@ -25,7 +27,7 @@ pub struct PoolBuilder {
     granularity: Option<u64>,
     steps: Option<u32>,
     max_blocks: Option<usize>,
-    at_limit: Option<AtLimit>,
+    evict_at_limit: Option<bool>,
     #[cfg(feature = "plan")]
     plan: Option<Plan>,
 }
@@ -41,7 +43,7 @@ impl PoolBuilder {
             granularity: None,
             steps: None,
             max_blocks: None,
-            at_limit: None,
+            evict_at_limit: None,
             #[cfg(feature = "plan")]
             plan: None,
         }
@@ -102,7 +104,7 @@ impl PoolBuilder {
     /// For both size-class policies: whether a request that would pass the limit evicts cached
     /// blocks, as it does by default, or fails and leaves the cache alone.
     pub fn evict_at_limit(mut self, evict: bool) -> Self {
-        self.at_limit = Some(if evict { AtLimit::Evict } else { AtLimit::Fail });
+        self.evict_at_limit = Some(evict);
         self
     }
 
@@ -116,40 +118,40 @@ impl PoolBuilder {
 
     /// Makes the pool. A setting that its policy has no use for is an error.
     pub fn build(self) -> Result<Pool> {
-        let backend = self.backend.clone();
-        let facts = backend.facts();
-        let policy = self.policy.unwrap_or_else(|| Policy::default_for(facts));
+        let mut facts = self.backend.facts().clone();
+        // With sizes this far below 2^64, sums of a few cannot overflow.
+        facts.max_region = facts.max_region.min(1 << 60) / facts.alignment * facts.alignment;
+        let policy = self.policy.unwrap_or_else(|| Policy::default_for(&facts));
         self.check_settings(policy)?;
         #[cfg(feature = "plan")]
-        self.check_plan()?;
-        let Self { handler, max_blocks, .. } = self;
-        let at_limit = self.at_limit.unwrap_or(AtLimit::Evict);
-        let size_classes = |rounding, default_blocks, handler| {
-            let classes = SizeClasses::new(facts, rounding, max_blocks.unwrap_or(default_blocks));
-            Pool::from_allocator(Engine::new(backend.clone(), classes, handler, at_limit))
+        self.check_plan(&facts)?;
+        let page = self.backend.paging().map(|paging| paging.page_size());
+        let fit = BestFit::new(&facts, page);
+        let settings = Settings {
+            backend: self.backend,
+            facts,
+            owner: Owner::unique(),
+            handler: self.handler,
+            evict_at_limit: self.evict_at_limit.unwrap_or(true),
         };
-        let best_fit = || BestFit::new(facts, backend.paging().map(|paging| paging.page_size()));
         let (pool, default_cache) = match policy {
-            Policy::Direct => (Pool::from_allocator(Direct::new(&backend)), None),
+            Policy::Direct => (Pool::from_allocator(Direct::new(settings.backend)), None),
             Policy::Bucket => {
                 let rounding = Rounding::bucket(self.granularity.unwrap_or(64))?;
-                (size_classes(rounding, 64, handler), Some(256 << 20))
+                (size_classes(settings, rounding, self.max_blocks.unwrap_or(64)), Some(256 << 20))
             }
             Policy::Pow2 => {
-                let steps = self.steps.unwrap_or(if facts.shares_regions { 1 } else { 8 });
-                (size_classes(Rounding::pow2(steps)?, usize::MAX, handler), Some(1 << 30))
+                let steps = self.steps.unwrap_or(if settings.facts.shares_regions { 1 } else { 8 });
+                let max_blocks = self.max_blocks.unwrap_or(usize::MAX);
+                (size_classes(settings, Rounding::pow2(steps)?, max_blocks), Some(1 << 30))
             }
-            Policy::BestFit => (
-                Pool::from_allocator(Engine::new(backend.clone(), best_fit(), handler, at_limit)),
-                None,
-            ),
+            Policy::BestFit => {
+                (Pool::from_allocator(Arc::new(Engine::new(settings, fit, ()))), None)
+            }
             #[cfg(feature = "plan")]
             Policy::Planned => {
-                let planned = Planned::new(best_fit(), self.plan);
-                (
-                    Pool::from_allocator(Engine::new(backend.clone(), planned, handler, at_limit)),
-                    None,
-                )
+                let engine = Engine::planned(settings, Planner::new(fit, self.plan));
+                (Pool::from_allocator(Arc::new(engine)), None)
             }
         };
         pool.set_limit(self.limit)?;
@@ -158,8 +160,8 @@ impl PoolBuilder {
     }
 
     #[cfg(feature = "plan")]
-    fn check_plan(&self) -> Result<()> {
-        let (Some(plan), facts) = (&self.plan, self.backend.facts()) else { return Ok(()) };
+    fn check_plan(&self, facts: &millpond_alloc_core::Facts) -> Result<()> {
+        let Some(plan) = &self.plan else { return Ok(()) };
         if plan.alignment() < facts.alignment {
             return Err(Error::Invalid(format!(
                 "the plan is aligned to {} bytes and {} needs {}; make it again for that device",
@@ -178,7 +180,7 @@ impl PoolBuilder {
             ("granularity", self.granularity.is_some(), policy == Policy::Bucket),
             ("steps", self.steps.is_some(), policy == Policy::Pow2),
             ("max_blocks_per_class", self.max_blocks.is_some(), has_classes),
-            ("evict_at_limit", self.at_limit.is_some(), has_classes),
+            ("evict_at_limit", self.evict_at_limit.is_some(), has_classes),
             #[cfg(feature = "plan")]
             ("plan", self.plan.is_some(), policy == Policy::Planned),
         ];
@@ -189,4 +191,11 @@ impl PoolBuilder {
             None => Ok(()),
         }
     }
+}
+
+fn size_classes(settings: Settings, rounding: Rounding, max_blocks: usize) -> Pool {
+    let classifier = Classifier::new(&settings.facts, rounding);
+    let caches = ThreadCaches::new(settings.owner, classifier.clone());
+    let classes = SizeClasses::new(classifier, max_blocks);
+    Pool::from_allocator(Arc::new(Engine::new(settings, classes, caches)))
 }

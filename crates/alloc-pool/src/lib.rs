@@ -14,24 +14,38 @@
 //! # Ok::<(), millpond_alloc_core::Error>(())
 //! ```
 //!
-//! Every pool is one *engine* (limits, the out-of-memory ladder, stream safety, captures and the
-//! books) around one *placement*, which only decides where blocks go and has no `unsafe`.
+//! A pool is an *engine* over parts that each keep their own state. Imports run down this list:
+//!
+//! | Module | Owns |
+//! |---|---|
+//! | `engine` | The order of steps in allocate, free, trim and the out-of-memory retry; the locks |
+//! | `report` | Nothing: it draws snapshots from the parts below |
+//! | `planner`, `thread_cache` | A learned schedule; each thread's bins. Both answer the hooks of `front` |
+//! | `free_lists` | Which free list serves which stream or capture |
+//! | `memory` | Regions, pages and the limit |
+//! | `placement` | Which bytes are free: best fit, or size classes |
+//! | `blocks` | Block headers, labels and counts |
 
-mod best_fit;
-mod biased;
+mod attempt;
+mod blocks;
 mod builder;
-mod departures;
 mod engine;
-mod events;
+mod free_lists;
+mod front;
+mod handler;
 mod lock;
+mod memory;
+mod piece;
 mod placement;
 #[cfg(feature = "plan")]
-mod planned;
+mod planner;
 mod policy;
 mod pool;
-mod size_class;
+mod report;
+mod settings;
+mod thread_cache;
 
 pub use builder::PoolBuilder;
+pub use placement::SizeClass;
 pub use policy::Policy;
 pub use pool::Pool;
-pub use size_class::SizeClass;

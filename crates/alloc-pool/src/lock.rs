@@ -13,6 +13,12 @@ use std::sync::atomic::Ordering;
 #[cfg(loom)]
 use loom::sync::atomic::AtomicBool;
 
+/// A number, never zero, that no other running thread has. It works while a thread is ending.
+pub(crate) fn this_thread() -> usize {
+    thread_local!(static PLACE: u8 = const { 0 });
+    PLACE.with(|place| std::ptr::from_ref(place).addr())
+}
+
 pub(crate) struct Lock<T> {
     locked: AtomicBool,
     value: std::cell::UnsafeCell<T>,
@@ -41,6 +47,11 @@ impl<T> Lock<T> {
     }
 
     #[inline]
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        self.try_take().then(|| Guard { lock: self, value: PhantomData })
+    }
+
+    #[inline]
     fn try_take(&self) -> bool {
         self.locked.compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
@@ -59,7 +70,7 @@ impl<T> Lock<T> {
 /// Even the first pause outlasts several hits: the holder then gets a run of them with the
 /// bookkeeping in its own cache, which is worth more than a prompt handover.
 #[cfg(not(loom))]
-pub(crate) fn pause(round: u64) {
+fn pause(round: u64) {
     match round {
         0..6 => (0..32 << round.min(2)).for_each(|_| std::hint::spin_loop()),
         6..24 => std::thread::yield_now(),
@@ -69,7 +80,7 @@ pub(crate) fn pause(round: u64) {
 }
 
 #[cfg(loom)]
-pub(crate) fn pause(_: u64) {
+fn pause(_: u64) {
     loom::thread::yield_now();
 }
 

@@ -25,10 +25,10 @@ impl Pool {
     /// The plan that a planned pool has learnt or was given, if it has one now.
     #[cfg(feature = "plan")]
     pub fn plan(&self) -> Option<millpond_alloc_plan::Plan> {
-        type PlannedPool = crate::engine::Engine<crate::planned::Planned>;
+        type PlannedPool = crate::engine::Engine<crate::planner::Planner>;
         let layers = std::iter::successors(Some(&*self.0), |layer| layer.upstream());
         let pool: &PlannedPool = (layers.last()? as &dyn std::any::Any).downcast_ref()?;
-        pool.current_plan().map(Arc::unwrap_or_clone)
+        pool.plan().map(Arc::unwrap_or_clone)
     }
 }
 

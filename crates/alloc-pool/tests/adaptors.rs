@@ -57,7 +57,7 @@ fn adaptors_conform_alone_and_stacked() -> Outcome {
     Ok(())
 }
 
-/// Only the required methods, and no books.
+/// Only the required methods, and no stats.
 #[derive(Debug)]
 struct Minimal(Arc<Direct>);
 
@@ -81,10 +81,10 @@ unsafe impl Allocator for Minimal {
 }
 
 #[test]
-fn tracking_gives_a_minimal_allocator_books_freeze_and_reset() -> Outcome {
+fn tracking_gives_a_minimal_allocator_stats_freeze_and_reset() -> Outcome {
     let direct = || Direct::new(Arc::new(Heap::aligned()));
     let report = check_allocator(|| Ok(Tracking::new(Arc::new(Minimal(direct())))))?;
-    assert!(!report.skipped().any(|(check, _)| ["books", "freeze", "reset"].contains(&check)));
+    assert!(!report.skipped().any(|(check, _)| ["stats", "freeze", "reset"].contains(&check)));
 
     let direct = direct();
     let tracked = Tracking::new(Arc::new(Minimal(direct.clone())));

@@ -1,4 +1,4 @@
-//! The heap that a pool's own books take. It counts the whole process, so it is one test alone.
+//! The heap that a pool's own records take. It counts the whole process, so it is one test alone.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -30,7 +30,7 @@ unsafe impl GlobalAlloc for Counting {
 static HEAP: Counting = Counting;
 
 #[test]
-fn the_books_stay_small_over_200_000_distinct_sizes() -> Result<()> {
+fn the_bookkeeping_stays_small_over_200_000_distinct_sizes() -> Result<()> {
     const SIZES: usize = 200_000;
     for policy in Policy::all() {
         let device = NullDevice::builder();

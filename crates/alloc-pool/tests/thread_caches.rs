@@ -1,4 +1,4 @@
-//! The per-thread caches of the size-class pools stay inside the caps and the books.
+//! The per-thread caches of the size-class pools stay inside the caps and the stats.
 #![cfg(test)]
 
 use std::sync::mpsc::sync_channel;
@@ -50,7 +50,7 @@ fn beside_a_warm_thread(pool: &Pool, check: impl FnOnce(), after: impl FnOnce() 
 }
 
 #[test]
-fn the_books_count_and_trim_empties_another_threads_cache() {
+fn the_stats_count_and_trim_empties_another_threads_cache() {
     let pool = builder().build().unwrap();
     let check = || {
         let s = pool.stats();
@@ -62,7 +62,7 @@ fn the_books_count_and_trim_empties_another_threads_cache() {
 }
 
 #[test]
-fn the_ladder_empties_another_threads_cache() {
+fn a_shortage_empties_another_threads_cache() {
     let pool = builder().limit(4 * MIB).build().unwrap();
     beside_a_warm_thread(&pool, || warm(&pool, 4 * MIB, 1), || {});
 }
@@ -161,7 +161,7 @@ fn a_kept_block_serves_only_its_own_stream() {
     let device = NullDevice::builder().manual_fences().build().unwrap();
     let pool = Pool::builder(device).policy(Policy::Pow2).build().unwrap();
     let on = |stream| Request::new(MIB).stream(Stream::new(stream));
-    // More streams than shelves, so some share one.
+    // More streams than bins, so some share one.
     for stream in 1..=200 {
         (0..3).for_each(|_| cycle(&pool, &on(stream), 1));
         assert_eq!(pool.stats().misses, stream);
@@ -208,7 +208,7 @@ fn a_block_with_a_larger_alignment_is_not_kept_among_plain_ones() {
 }
 
 #[test]
-fn a_permit_may_outlive_the_last_region_of_its_class() {
+fn a_quota_may_outlive_the_last_region_of_its_class() {
     let pool = builder().limit(2 * MIB).build().unwrap();
     warm(&pool, MIB, 1);
     let block = pool.allocate(&Request::new(MIB)).unwrap();

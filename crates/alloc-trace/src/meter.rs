@@ -1,30 +1,30 @@
 //! Counts what a pool takes from its device, beneath the pool, so that no pool grades itself.
 
 use std::any::Any;
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{
-    Backend, Error, Facts, Fence, Location, NullDevice, Paging, Region, Result, Span, Stream,
-    ToBackend,
+    Backend, Error, Facts, Handle, Location, NullDevice, Paging, Region, Result, ToBackend,
 };
 
-/// A back end that forwards to another, and counts reserved bytes and the calls that take, move
+/// A back end that forwards to another, and counts reserved bytes and the calls that take, map
 /// or give back memory. Build an allocator on one to [replay](crate::Replay) a trace through it.
 #[derive(Debug)]
 pub struct Meter {
     device: Arc<dyn Backend>,
-    books: Mutex<Books>,
+    totals: Mutex<Totals>,
 }
 
 #[derive(Debug, Default)]
-struct Books {
+struct Totals {
     reserved: u64,
     reading: Reading,
     /// The most that was reserved on taking memory, since [`Meter::crest`] last looked.
     crest: u64,
-    /// The bytes committed in each address range, by region id.
-    ranges: HashMap<u64, u64>,
+    /// The ids of the regions that are only addresses.
+    ranges: HashSet<u64>,
 }
 
 /// What happened between two looks at the meter.
@@ -34,7 +34,7 @@ pub(crate) struct Reading {
     pub(crate) calls: u64,
 }
 
-impl Books {
+impl Totals {
     fn take(&mut self, bytes: u64) {
         self.reserved = self.reserved.saturating_add(bytes);
         self.reading.peak_reserved = self.reading.peak_reserved.max(self.reserved);
@@ -43,45 +43,38 @@ impl Books {
 
     fn give_back(&mut self, bytes: u64) {
         self.reserved = self.reserved.saturating_sub(bytes);
-    }
-
-    fn committed(&mut self, at: Location<'_>) -> &mut u64 {
-        self.ranges.entry(at.region.id()).or_default()
+        self.reading.calls += 1;
     }
 }
 
 impl Meter {
     /// Wraps a device.
     pub fn new(device: impl ToBackend) -> Arc<Self> {
-        Arc::new(Self { device: device.to_backend(), books: Mutex::default() })
+        Arc::new(Self { device: device.to_backend(), totals: Mutex::default() })
     }
 
     /// Reads the meter, and starts the peak and the calls again.
     pub(crate) fn lap(&self) -> Reading {
-        let mut books = self.books();
-        let fresh = Reading { peak_reserved: books.reserved, calls: 0 };
-        std::mem::replace(&mut books.reading, fresh)
+        let mut totals = lock(&self.totals);
+        let fresh = Reading { peak_reserved: totals.reserved, calls: 0 };
+        std::mem::replace(&mut totals.reading, fresh)
     }
 
     /// The bytes reserved now, or more if the pool rose higher since the last call.
     pub(crate) fn crest(&self) -> u64 {
-        let mut books = self.books();
-        std::mem::take(&mut books.crest).max(books.reserved)
+        let mut totals = lock(&self.totals);
+        std::mem::take(&mut totals.crest).max(totals.reserved)
     }
 
     pub(crate) fn null_device(&self) -> Option<&NullDevice> {
         (&*self.device as &dyn Any).downcast_ref()
     }
 
-    fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Counts a call, failed or not, and enters it in the books if it succeeded.
-    fn count<T>(&self, result: Result<T>, enter: impl FnOnce(&mut Books, &T)) -> Result<T> {
-        let mut books = self.books();
-        books.reading.calls += 1;
-        result.inspect(|value| enter(&mut books, value))
+    /// Counts a call, failed or not, and enters it in the totals if it succeeded.
+    fn count<T>(&self, result: Result<T>, enter: impl FnOnce(&mut Totals, &T)) -> Result<T> {
+        let mut totals = lock(&self.totals);
+        totals.reading.calls += 1;
+        result.inspect(|value| enter(&mut totals, value))
     }
 
     fn pages(&self) -> Result<&dyn Paging> {
@@ -89,103 +82,31 @@ impl Meter {
     }
 }
 
-// SAFETY: every call and every answer is the wrapped device's, unchanged. A provided method would
-// answer for plain host memory instead, so the lint refuses to leave one out.
+// SAFETY: every call and every answer is the wrapped device's, unchanged.
 #[deny(clippy::missing_trait_methods)]
 unsafe impl Backend for Meter {
     fn facts(&self) -> &Facts {
         self.device.facts()
     }
 
-    fn free_bytes(&self) -> Result<Option<u64>> {
-        self.device.free_bytes()
-    }
-
     fn acquire(&self, size: u64, align: u64) -> Result<Region> {
-        self.count(self.device.acquire(size, align), |books, region| books.take(region.size()))
+        self.count(self.device.acquire(size, align), |totals, region| totals.take(region.size()))
     }
 
     unsafe fn release(&self, region: Region) {
         let (id, size) = (region.id(), region.size());
         // SAFETY: the caller's promise is passed on.
         unsafe { self.device.release(region) };
-        let mut books = self.books();
-        let bytes = books.ranges.remove(&id).unwrap_or(size);
-        books.give_back(bytes);
-        books.reading.calls += 1;
+        let mut totals = lock(&self.totals);
+        let bytes = if totals.ranges.remove(&id) { 0 } else { size };
+        totals.give_back(bytes);
     }
 
     fn paging(&self) -> Option<&dyn Paging> {
         self.device.paging().map(|_| self as &dyn Paging)
     }
 
-    unsafe fn read(&self, from: Location<'_>, into: &mut [u8], stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.device.read(from, into, stream) }
-    }
-
-    unsafe fn write(&self, to: Location<'_>, bytes: &[u8], stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.device.write(to, bytes, stream) }
-    }
-
-    unsafe fn copy(
-        &self,
-        from: Location<'_>,
-        to: Location<'_>,
-        len: u64,
-        stream: Stream,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.device.copy(from, to, len, stream) }
-    }
-
-    unsafe fn copy_from_peer(
-        &self,
-        from: &Span<'_>,
-        to: Location<'_>,
-        stream: Stream,
-    ) -> Result<bool> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.device.copy_from_peer(from, to, stream) }
-    }
-
-    unsafe fn fill(&self, to: Location<'_>, len: u64, byte: u8, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.device.fill(to, len, byte, stream) }
-    }
-
-    fn create_stream(&self) -> Result<Stream> {
-        self.device.create_stream()
-    }
-
-    fn close_stream(&self, stream: Stream) {
-        self.device.close_stream(stream);
-    }
-
-    fn is_finished(&self, stream: Stream) -> bool {
-        self.device.is_finished(stream)
-    }
-
-    fn record(&self, stream: Stream) -> Result<Option<Fence>> {
-        self.device.record(stream)
-    }
-
-    fn poll(&self, fence: Fence) -> Result<bool> {
-        self.device.poll(fence)
-    }
-
-    fn wait(&self, fence: Fence) -> Result<()> {
-        self.device.wait(fence)
-    }
-
-    fn order(&self, stream: Stream, fence: Fence) -> Result<()> {
-        self.device.order(stream, fence)
-    }
-
-    fn synchronize(&self, stream: Stream) -> Result<()> {
-        self.device.synchronize(stream)
-    }
+    millpond_alloc_core::forward_backend!(device);
 }
 
 // SAFETY: as for `Backend`.
@@ -195,60 +116,78 @@ unsafe impl Paging for Meter {
         self.device.paging().map_or(self.facts().alignment, Paging::page_size)
     }
 
+    fn is_anonymous(&self) -> bool {
+        self.device.paging().is_some_and(Paging::is_anonymous)
+    }
+
     fn reserve(&self, size: u64) -> Result<Region> {
-        self.count(self.pages()?.reserve(size), |books, range| *books.committed(range.at(0)) = 0)
+        self.count(self.pages()?.reserve(size), |totals, range| _ = totals.ranges.insert(range.id()))
     }
 
-    unsafe fn commit(&self, at: Location<'_>, len: u64) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        self.count(unsafe { self.pages()?.commit(at, len) }, |books, ()| {
-            *books.committed(at) += len;
-            books.take(len);
-        })
+    fn create(&self, size: u64) -> Result<Handle> {
+        self.count(self.pages()?.create(size), |totals, _| totals.take(size))
     }
 
-    unsafe fn decommit(&self, at: Location<'_>, len: u64) -> Result<()> {
+    unsafe fn map(&self, at: Location<'_>, handle: Handle) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
-        self.count(unsafe { self.pages()?.decommit(at, len) }, |books, ()| {
-            *books.committed(at) -= len;
-            books.give_back(len);
-        })
+        self.count(unsafe { self.pages()?.map(at, handle) }, |_, ()| ())
     }
 
-    unsafe fn move_pages(&self, from: Location<'_>, to: Location<'_>, len: u64) -> Result<()> {
+    unsafe fn set_access(&self, at: Location<'_>, len: u64) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
-        self.count(unsafe { self.pages()?.move_pages(from, to, len) }, |books, ()| {
-            *books.committed(from) -= len;
-            *books.committed(to) += len;
-        })
+        self.count(unsafe { self.pages()?.set_access(at, len) }, |_, ()| ())
+    }
+
+    unsafe fn unmap(&self, at: Location<'_>, len: u64) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        self.count(unsafe { self.pages()?.unmap(at, len) }, |_, ()| ())
+    }
+
+    unsafe fn remap(&self, from: Location<'_>, to: Location<'_>, len: u64) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        self.count(unsafe { self.pages()?.remap(from, to, len) }, |_, ()| ())
+    }
+
+    unsafe fn destroy(&self, handle: Handle) {
+        if let Some(paging) = self.device.paging() {
+            // SAFETY: the caller's promise is passed on.
+            unsafe { paging.destroy(handle) };
+            lock(&self.totals).give_back(handle.size);
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use millpond_alloc_core::internal::PageTable;
+
     use super::*;
 
     #[test]
-    fn it_agrees_with_the_devices_own_books() {
+    fn it_agrees_with_the_devices_own_counts() {
         const PAGE: u64 = 2 << 20;
-        let device = NullDevice::builder().build().unwrap();
-        let meter = Meter::new(&device);
-        let agrees = || assert_eq!(meter.books().reserved, device.counts().reserved);
-        let whole = meter.acquire(512, 256).unwrap();
-        let [first, second] = [(); 2].map(|()| meter.reserve(8 * PAGE).unwrap());
-        // SAFETY: the pages are in the states that each call needs, and nothing uses them.
-        unsafe {
-            meter.commit(first.at(0), 4 * PAGE).unwrap();
-            meter.decommit(first.at(0), PAGE).unwrap();
-            meter.move_pages(first.at(PAGE), second.at(0), PAGE).unwrap();
-            for region in [first, whole, second] {
-                agrees();
-                meter.release(region);
+        for anonymous in [false, true] {
+            let device = NullDevice::builder().anonymous(anonymous).build().unwrap();
+            let meter = Meter::new(&device);
+            let mut table = PageTable::new(meter.clone(), Arc::default());
+            let agrees = || assert_eq!(lock(&meter.totals).reserved, device.counts().reserved);
+            let whole = meter.acquire(512, 256).unwrap();
+            let [first, second] = [(); 2].map(|()| table.reserve(8 * PAGE).unwrap());
+            // SAFETY: the pages are in the states that each call needs, and nothing uses them.
+            unsafe {
+                table.commit(&first, 0, 4 * PAGE, PAGE).unwrap();
+                table.decommit(&first, 0, PAGE).unwrap();
+                table.move_pages((&first, PAGE), (&second, 0), PAGE).unwrap();
+                for range in [first, second] {
+                    agrees();
+                    table.release(range).unwrap();
+                }
+                meter.release(whole);
             }
+            agrees();
+            let Reading { peak_reserved, calls } = meter.lap();
+            assert_eq!((peak_reserved, calls), (4 * PAGE + 512, device.counts().calls));
+            assert_eq!(meter.lap().peak_reserved, 0);
         }
-        agrees();
-        let Reading { peak_reserved, calls } = meter.lap();
-        assert_eq!((peak_reserved, calls), (4 * PAGE + 512, device.counts().calls));
-        assert_eq!(meter.lap().peak_reserved, 0);
     }
 }

@@ -5,7 +5,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use millpond_alloc_core::{Backend, Error, Paging, Region, Result, Stream};
+use millpond_alloc_core::{Backend, Error, Handle, Location, Paging, Region, Result, Stream};
 use millpond_backend_cpu::Mapped;
 
 const PAGE: u64 = 2 << 20;
@@ -43,6 +43,21 @@ fn resident_mib() -> u64 {
     kib.expect("a resident size").trim().parse::<u64>().expect("a number") >> 10
 }
 
+/// # Safety
+/// As for `Paging::map`.
+unsafe fn commit(cpu: &Mapped, at: Location<'_>, len: u64) -> Result<()> {
+    let handle = cpu.create(len)?;
+    // SAFETY: the caller's promise, and the handle is new.
+    unsafe { cpu.map(at, handle).inspect_err(|_| cpu.destroy(handle)) }
+}
+
+/// # Safety
+/// As for `Paging::unmap`.
+unsafe fn decommit(cpu: &Mapped, at: Location<'_>, len: u64) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { cpu.unmap(at, len).map(|()| cpu.destroy(Handle::new(0, len))) }
+}
+
 fn page_start(range: &Region, page: u64) -> *mut u8 {
     range.at(page * PAGE).host().expect("host memory").as_ptr()
 }
@@ -54,11 +69,11 @@ fn decommit_and_release_lower_the_resident_size() -> Result<()> {
     let mut sizes = Vec::new();
     // SAFETY: only committed pages are touched.
     unsafe {
-        cpu.commit(range.at(0), 64 * PAGE)?;
+        commit(&cpu, range.at(0), 64 * PAGE)?;
         cpu.fill(range.at(0), 64 * PAGE, 1, Stream::DEFAULT)?;
         cpu.fill(plain.at(0), 32 * PAGE, 1, Stream::DEFAULT)?;
         sizes.push(resident_mib());
-        cpu.decommit(range.at(PAGE), 32 * PAGE)?;
+        decommit(&cpu, range.at(PAGE), 32 * PAGE)?;
         sizes.push(resident_mib());
         cpu.release(range);
         sizes.push(resident_mib());
@@ -76,12 +91,13 @@ fn a_refused_commit_changes_nothing() -> Result<()> {
     let range = cpu.reserve(8 * PAGE)?;
     // SAFETY: the range is ours, and none of it is committed twice.
     unsafe {
-        cpu.commit(range.at(0), 2 * PAGE)?;
-        assert!(matches!(cpu.commit(range.at(2 * PAGE), 2 * PAGE), Err(Error::DeviceFull(_))));
+        commit(&cpu, range.at(0), 2 * PAGE)?;
+        assert!(matches!(commit(&cpu, range.at(2 * PAGE), 2 * PAGE), Err(Error::DeviceFull(_))));
         for (offset, len) in [(1, PAGE), (4 * PAGE, 1), (8 * PAGE, PAGE), (4 * PAGE, 0)] {
-            assert!(matches!(cpu.commit(range.at(offset), len), Err(Error::Invalid(_))));
+            assert!(matches!(commit(&cpu, range.at(offset), len), Err(Error::Invalid(_))));
         }
         assert_eq!(cpu.free_bytes()?, Some(PAGE));
+        decommit(&cpu, range.at(0), 2 * PAGE)?;
         cpu.release(range);
     }
     assert_eq!(cpu.free_bytes()?, Some(3 * PAGE));
@@ -107,9 +123,9 @@ fn any_mix_of_calls_keeps_live_pages_leaves_zeros_and_uses_no_heap() -> Result<(
                 (!marks[from..][..count].contains(&0), marks[to..][..count] == [0; 3][..count]);
             let len = count as u64 * PAGE;
             match (full, empty) {
-                (true, true) => cpu.move_pages(at(from), at(to), len)?,
-                (true, false) => cpu.decommit(at(from), len)?,
-                (false, true) => cpu.commit(at(to), len)?,
+                (true, true) => cpu.remap(at(from), at(to), len)?,
+                (true, false) => decommit(&cpu, at(from), len)?,
+                (false, true) => commit(&cpu, at(to), len)?,
                 (false, false) => continue,
             }
             if full {
@@ -122,6 +138,9 @@ fn any_mix_of_calls_keeps_live_pages_leaves_zeros_and_uses_no_heap() -> Result<(
             assert_eq!(std::array::from_fn(|page| page_start(&range, page as u64).read()), marks);
             let free = marks.iter().filter(|&&mark| mark == 0).count() as u64;
             assert_eq!(cpu.free_bytes()?, Some(free * PAGE));
+        }
+        for page in (0..PAGES).filter(|&page| marks[page] != 0) {
+            decommit(&cpu, at(page), PAGE)?;
         }
         cpu.release(range);
         cpu.release(cpu.acquire(64, 64)?);
@@ -137,16 +156,16 @@ fn a_page_that_is_partly_locked_can_move_and_be_decommitted() -> Result<()> {
     let range = cpu.reserve(4 * PAGE)?;
     // SAFETY: all of a range stays mapped.
     unsafe {
-        cpu.commit(range.at(0), 2 * PAGE)?;
+        commit(&cpu, range.at(0), 2 * PAGE)?;
         cpu.fill(range.at(0), 2 * PAGE, 1, Stream::DEFAULT)?;
         // A lock splits the page's mapping, which many kernels will then not move.
         if (0..2).any(|page| libc::mlock(page_start(&range, page).cast(), 1) != 0) {
             eprintln!("skipped: this process may not lock memory");
             return Ok(());
         }
-        cpu.move_pages(range.at(0), range.at(3 * PAGE), PAGE)?;
+        cpu.remap(range.at(0), range.at(3 * PAGE), PAGE)?;
         cpu.fill(range.at(3 * PAGE), PAGE, 2, Stream::DEFAULT)?;
-        cpu.decommit(range.at(PAGE), PAGE)?;
+        decommit(&cpu, range.at(PAGE), PAGE)?;
         assert_eq!([0, 1, 3].map(|page| page_start(&range, page).read()), [0, 0, 2]);
         cpu.release(range);
     }

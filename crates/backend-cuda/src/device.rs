@@ -165,15 +165,15 @@ unsafe impl Backend for Cuda {
     }
 
     unsafe fn release(&self, region: Region) {
-        let Ok(entered) = self.streams.context.enter() else { return };
+        let Ok(_entered) = self.streams.context.enter() else { return };
         let (start, size) = (region.address(), region.size());
         let Some(memory) = region.into_native::<Memory>() else { return };
-        // SAFETY: the region is ours, and the caller says that it is idle.
+        // SAFETY: the region is ours, and the caller says that it is idle and has no mappings.
         unsafe {
             if let Some(allocation) = memory.allocation {
                 let _ = call!(cuMemFree_v2(allocation));
-            } else if let (Some(pages), Some(start)) = (&self.pages, start) {
-                pages.free(&entered, start, size);
+            } else if let Some(start) = start {
+                let _ = call!(cuMemAddressFree(start, size as usize));
             }
         }
     }

@@ -1,17 +1,15 @@
-//! Virtual memory. Each page has a handle of its own, since a mapping cannot be partly unmapped.
+//! Virtual memory: each method of [`Paging`] is one of the driver's calls.
 
-use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUmemGenericAllocationHandle as Handle};
-use millpond_alloc_core::{Error, Location, Paging, Region, Result};
+use cudarc::driver::sys;
+use millpond_alloc_core::{Error, Handle, Location, Paging, Region, Result};
 
 use crate::context::Entered;
 use crate::device::{ALIGNMENT, MAX_REGION, Memory, address};
-use crate::driver::{Driver, call};
-use crate::held;
+use crate::driver::{Driver, NOT_READY, call, check_room, code};
 use crate::streams::Streams;
 
 // The driver's structures are spelt out here: their layout is fixed, while cudarc's fields for
@@ -55,8 +53,6 @@ const PROT_READWRITE: u32 = 3;
 pub(crate) struct Pages {
     streams: Arc<Streams>,
     size: u64,
-    /// The handle behind each committed page, by its address.
-    handles: Mutex<BTreeMap<u64, Handle>>,
 }
 
 impl Pages {
@@ -68,7 +64,7 @@ impl Pages {
         if supported == 0 || Driver::load()?.missing_paging_call().is_some() {
             return Ok(None);
         }
-        let mut pages = Self { streams: Arc::clone(streams), size: 0, handles: Mutex::default() };
+        let mut pages = Self { streams: Arc::clone(streams), size: 0 };
         let (mut size, properties) = (0, pages.properties());
         let least = GRANULARITY_MINIMUM;
         // SAFETY: both pointers are to locals.
@@ -94,84 +90,9 @@ impl Pages {
             flags: [0; 8],
         }
     }
-
-    fn addresses(&self, start: u64) -> impl Iterator<Item = u64> {
-        (start..).step_by(self.size as usize)
-    }
-
-    /// The handles behind a run of committed pages.
-    fn committed(&self, start: u64, len: u64) -> Result<Vec<Handle>> {
-        let handles = held(self.handles.lock());
-        let run: Vec<_> = handles.range(start..start + len).map(|(_, &handle)| handle).collect();
-        if run.len() as u64 * self.size == len {
-            return Ok(run);
-        }
-        Err(Error::Invalid(format!("the {len} bytes at {start:#x} are not all committed")))
-    }
-
-    fn forget(&self, start: u64, len: u64) -> Vec<(u64, Handle)> {
-        held(self.handles.lock()).extract_if(start..start + len, |_, _| true).collect()
-    }
-
-    /// Maps a run of pages and opens it to the device, or does neither.
-    ///
-    /// # Safety
-    /// The addresses are reserved and not mapped, and the handles are alive.
-    unsafe fn map(&self, _: &Entered, start: u64, run: &[Handle]) -> Result<()> {
-        let (page, len) = (self.size as usize, run.len() as u64 * self.size);
-        let access = Access { place: self.place(), flags: PROT_READWRITE };
-        let mut mapped = 0;
-        let result = self.addresses(start).zip(run).try_for_each(|(at, &handle)| {
-            // SAFETY: the caller vouches for both, and the handle is one page long.
-            unsafe { call!(cuMemMap(at, page, 0, handle, 0), room: len) }.map(|()| mapped += 1)
-        });
-        // SAFETY: the whole run is mapped, and `access` is one description.
-        let open =
-            |()| unsafe { call!(cuMemSetAccess(start, len as usize, &access, 1), room: len) };
-        result.and_then(open).inspect_err(|_| {
-            for at in self.addresses(start).take(mapped) {
-                // SAFETY: this page was mapped above, and no work knows of it.
-                let _ = unsafe { call!(cuMemUnmap(at, page)) };
-            }
-        })
-    }
-
-    /// Unmaps a run of pages, or maps back those that went before a failure.
-    ///
-    /// # Safety
-    /// `run` is mapped at `start`, and no queued work will touch it.
-    unsafe fn unmap(&self, entered: &Entered, start: u64, run: &[Handle]) -> Result<()> {
-        for (done, at) in self.addresses(start).take(run.len()).enumerate() {
-            // SAFETY: this is one whole mapping, and the caller says that it is idle.
-            if let Err(error) = unsafe { call!(cuMemUnmap(at, self.size as usize)) } {
-                if done > 0 {
-                    // SAFETY: these were unmapped just now.
-                    unsafe { self.map(entered, start, &run[..done]) }
-                        .map_err(|error| beyond_repair(entered, error))?;
-                }
-                return Err(error);
-            }
-        }
-        Ok(())
-    }
-
-    /// Frees an address range, and the pages still in it.
-    ///
-    /// # Safety
-    /// It is a whole range from `reserve`, and no queued work will touch it.
-    pub(crate) unsafe fn free(&self, _: &Entered, start: u64, len: u64) {
-        // SAFETY: each mapping is whole and idle, and the range is empty when it is freed.
-        unsafe {
-            for (at, handle) in self.forget(start, len) {
-                let _ = call!(cuMemUnmap(at, self.size as usize));
-                let _ = call!(cuMemRelease(handle));
-            }
-            let _ = call!(cuMemAddressFree(start, len as usize));
-        }
-    }
 }
 
-// SAFETY: every page is a new allocation, mapped at one address whenever a call returns.
+// SAFETY: handles and mappings are the driver's own, which has the same rules.
 unsafe impl Paging for Pages {
     fn page_size(&self) -> u64 {
         self.size
@@ -189,67 +110,48 @@ unsafe impl Paging for Pages {
         Ok(Region::new(size, memory).with_address(start))
     }
 
-    unsafe fn commit(&self, at: Location<'_>, len: u64) -> Result<()> {
-        let (start, entered) = (address(at)?, self.streams.context.enter()?);
+    fn create(&self, size: u64) -> Result<Handle> {
+        if size > MAX_REGION {
+            return Err(Error::DeviceFull(size));
+        }
+        let entered = self.streams.context.enter()?;
         self.streams.sweep(&entered);
-        let (page, properties) = (self.size as usize, self.properties());
-        let mut run = Vec::new();
-        let created = (0..len / self.size).try_for_each(|_| {
-            let mut handle = 0;
-            // SAFETY: both pointers are to locals.
-            unsafe { call!(cuMemCreate(&mut handle, page, &properties, 0), room: len) }
-                .map(|()| run.push(handle))
-        });
-        // SAFETY: the caller vouches for the addresses, and the handles are new.
-        let result = created.and_then(|()| unsafe { self.map(&entered, start, &run) });
-        match result {
-            Ok(()) => held(self.handles.lock()).extend(self.addresses(start).zip(run)),
-            // SAFETY: the handles are ours, and recorded nowhere.
-            Err(_) => unsafe { release(&entered, run) },
-        }
-        result
+        let (mut id, properties) = (0, self.properties());
+        // SAFETY: both pointers are to locals.
+        let code = unsafe { code!(cuMemCreate(&mut id, size as usize, &properties, 0)) };
+        check_pages("cuMemCreate", size, code).map(|()| Handle::new(id, size))
     }
 
-    unsafe fn decommit(&self, at: Location<'_>, len: u64) -> Result<()> {
-        let (start, entered) = (address(at)?, self.streams.context.enter()?);
-        let run = self.committed(start, len)?;
-        // SAFETY: the caller says that the pages are idle.
-        unsafe { self.unmap(&entered, start, &run) }?;
-        self.forget(start, len);
-        // SAFETY: the handles are unmapped, and no longer recorded.
-        unsafe { release(&entered, run) };
-        Ok(())
+    unsafe fn map(&self, at: Location<'_>, handle: Handle) -> Result<()> {
+        let (start, _entered) = (address(at)?, self.streams.context.enter()?);
+        // SAFETY: the caller vouches for the addresses and the handle.
+        let code = unsafe { code!(cuMemMap(start, handle.size as usize, 0, handle.id, 0)) };
+        check_pages("cuMemMap", handle.size, code)
     }
 
-    unsafe fn move_pages(&self, from: Location<'_>, to: Location<'_>, len: u64) -> Result<()> {
-        let (from, to, entered) = (address(from)?, address(to)?, self.streams.context.enter()?);
-        let run = self.committed(from, len)?;
-        // Mapping is what can run out of memory, so it goes first, while there is little to undo.
-        // SAFETY: the caller says that `to` is empty and `from` idle. A handle may be mapped twice.
-        unsafe {
-            self.map(&entered, to, &run)?;
-            if let Err(error) = self.unmap(&entered, from, &run) {
-                self.unmap(&entered, to, &run).map_err(|error| beyond_repair(&entered, error))?;
-                return Err(error);
-            }
-        }
-        self.forget(from, len);
-        held(self.handles.lock()).extend(self.addresses(to).zip(run));
-        Ok(())
+    unsafe fn set_access(&self, at: Location<'_>, len: u64) -> Result<()> {
+        let (start, _entered) = (address(at)?, self.streams.context.enter()?);
+        let access = Access { place: self.place(), flags: PROT_READWRITE };
+        // SAFETY: the caller says that all of it is mapped, and `access` is one description.
+        let code = unsafe { code!(cuMemSetAccess(start, len as usize, &access, 1)) };
+        check_pages("cuMemSetAccess", len, code)
+    }
+
+    unsafe fn unmap(&self, at: Location<'_>, len: u64) -> Result<()> {
+        let (start, _entered) = (address(at)?, self.streams.context.enter()?);
+        // SAFETY: the caller says that this is one whole mapping, and idle.
+        unsafe { call!(cuMemUnmap(start, len as usize), room: len) }
+    }
+
+    unsafe fn destroy(&self, handle: Handle) {
+        let Ok(_entered) = self.streams.context.enter() else { return };
+        // SAFETY: the caller says that the handle is alive, and is not used again.
+        let _ = unsafe { call!(cuMemRelease(handle.id)) };
     }
 }
 
-/// # Safety
-/// The handles are alive, and are not used again.
-unsafe fn release(_: &Entered, run: Vec<Handle>) {
-    for handle in run {
-        // SAFETY: the caller's promise.
-        let _ = unsafe { call!(cuMemRelease(handle)) };
-    }
-}
-
-/// Pools take a lost device to be idle, so this makes it so.
-fn beyond_repair(entered: &Entered, error: Error) -> Error {
-    entered.drain();
-    Error::DeviceLost(format!("its pages could not be put back after a failure ({error})"))
+/// As [`check_room`], for a call that takes pages or page tables. Under WSL2, a full device
+/// answers these with "not ready".
+fn check_pages(call: &str, size: u64, code: u32) -> Result<()> {
+    if code == NOT_READY { Err(Error::DeviceFull(size)) } else { check_room(call, size, code) }
 }

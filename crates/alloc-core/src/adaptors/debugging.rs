@@ -279,7 +279,7 @@ unsafe impl Allocator for Debugging {
     fn stats(&self) -> Stats {
         let inner = self.upstream.stats();
         if inner.peak_reserved == 0 {
-            // Nothing is in the upstream's books to correct.
+            // Nothing is in the upstream's stats to correct.
             return Stats { failures: inner.failures + lock(&self.state).failures, ..inner };
         }
         let state = lock(&self.state);

@@ -1,4 +1,4 @@
-//! The books, freeze, reset and a leak report, for any allocator.
+//! The stats, freeze, reset and a leak report, for any allocator.
 
 use std::backtrace::Backtrace;
 use std::collections::HashMap;
@@ -7,15 +7,16 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 
 use super::leaks::{LeakReport, Origin};
+use crate::deferred::{Deferred, Destination, Free};
 use crate::unwind::contain;
 use crate::{
-    Allocator, Backend, Block, Books, Error, ForeignBlock, Request, Result, Stats, Stream,
+    Allocator, Backend, Block, Counters, Error, ForeignBlock, Request, Result, Stats, Stream,
     ToAllocator, lock,
 };
 
 /// Counts the blocks that pass through it, and reports those that never come back.
 ///
-/// It gives the books, freeze and reset to an allocator that has none, and forwards them to one
+/// It gives the stats, freeze and reset to an allocator that has none, and forwards them to one
 /// that has. Over a shared pool, its stats leave out the live bytes of the pool's other users.
 ///
 /// ```
@@ -31,6 +32,8 @@ use crate::{
 pub struct Tracking {
     setup: TrackingBuilder,
     state: Mutex<State>,
+    /// A freeze that the upstream could not do itself, and the blocks freed since.
+    deferred: Deferred<Block>,
 }
 
 /// Sets up a [`Tracking`] adaptor.
@@ -43,10 +46,16 @@ pub struct TrackingBuilder {
 
 #[derive(Debug, Default)]
 struct State {
-    books: Books,
+    counters: Counters,
+    peak_reserved: u64,
     live: HashMap<Key, Origin>,
-    /// The blocks freed since a freeze that the upstream could not do itself.
-    frozen: Option<Vec<Block>>,
+}
+
+impl State {
+    /// Nothing is held while blocks are handed out, so the live ones are all that is reserved.
+    fn note_peak(&mut self) {
+        self.peak_reserved = self.peak_reserved.max(self.counters.stats().reserved);
+    }
 }
 
 /// A region's id, and an offset in it.
@@ -71,7 +80,7 @@ impl TrackingBuilder {
 
     /// Makes the adaptor.
     pub fn build(self) -> Arc<Tracking> {
-        Arc::new(Tracking { setup: self, state: Mutex::default() })
+        Arc::new(Tracking { setup: self, state: Mutex::default(), deferred: Deferred::default() })
     }
 }
 
@@ -114,12 +123,12 @@ impl Tracking {
     }
 
     fn holds_freeze(&self) -> bool {
-        lock(&self.state).frozen.is_some()
+        self.deferred.is_frozen()
     }
 
     fn serve(&self, request: &Request, take: impl FnOnce() -> Result<Block>) -> Result<Block> {
         let block = if self.holds_freeze() { Err(Error::Frozen) } else { take() };
-        let block = block.inspect_err(|_| lock(&self.state).books.failures += 1)?;
+        let block = block.inspect_err(|_| lock(&self.state).counters.failures += 1)?;
         self.enter(&block, request);
         Ok(block)
     }
@@ -132,12 +141,11 @@ impl Tracking {
         let mut state = lock(&self.state);
         // An entry that is still there was freed straight to the upstream.
         if let Some(stale) = state.live.insert(key, origin) {
-            state.books.freed(stale.size, self.padded(stale.size));
-            state.books.released(self.padded(stale.size));
+            state.counters.freed(stale.size, self.padded(stale.size));
         }
-        state.books.acquired(padded);
-        state.books.allocated(block.size(), padded);
-        state.books.misses += 1;
+        state.counters.allocated(block.size(), padded);
+        state.counters.misses += 1;
+        state.note_peak();
     }
 
     fn check_own(&self, block: &Block) -> Result<()> {
@@ -174,13 +182,11 @@ unsafe impl Allocator for Tracking {
         // The entry goes first, since the upstream may hand the same place to another thread.
         let Some(origin) = state.live.remove(&key) else { return Err(ForeignBlock::new(block)) };
         let padded = self.padded(origin.size);
-        state.books.freed(origin.size, padded);
-        if let Some(held) = &mut state.frozen {
-            held.push(block);
-            state.books.held += padded;
+        state.counters.freed(origin.size, padded);
+        if self.holds_freeze() {
+            self.deferred.push(Free::new(block, padded, Destination::Device));
             return Ok(());
         }
-        state.books.released(padded);
         drop(state);
         self.inner().deallocate(block)
     }
@@ -195,26 +201,30 @@ unsafe impl Allocator for Tracking {
         let before = key(block);
         let grown =
             if self.holds_freeze() { Err(Error::Frozen) } else { self.inner().grow(block, size) };
-        grown.inspect_err(|_| lock(&self.state).books.failures += 1)?;
+        grown.inspect_err(|_| lock(&self.state).counters.failures += 1)?;
         let Some(key) = before else {
             self.enter(block, &Request::new(size));
             return Ok(());
         };
-        let State { books, live, .. } = &mut *lock(&self.state);
-        if let Some(origin) = live.get_mut(&key).filter(|origin| origin.size < block.size()) {
+        let state = &mut *lock(&self.state);
+        if let Some(origin) = state.live.get_mut(&key).filter(|origin| origin.size < block.size()) {
             let padded = self.padded(block.size()) - self.padded(origin.size);
-            books.acquired(padded);
-            books.grown(block.size() - origin.size, padded);
+            state.counters.grown(block.size() - origin.size, padded);
             origin.size = block.size();
+            state.note_peak();
         }
         Ok(())
     }
 
     fn stats(&self) -> Stats {
         let inner = self.inner().stats();
-        let own = lock(&self.state).books.stats();
+        let state = lock(&self.state);
+        let mut own = Stats { peak_reserved: state.peak_reserved, ..state.counters.stats() };
+        self.deferred.report(&mut own);
+        own.reserved += own.held + own.pending;
+        drop(state);
         if inner.peak_reserved == 0 {
-            // The upstream keeps no books, or has nothing in them yet.
+            // The upstream keeps no stats, or has nothing in them yet.
             return Stats { limit: inner.limit, max_cached: inner.max_cached, ..own };
         }
         let held = inner.held + own.held;
@@ -222,7 +232,7 @@ unsafe impl Allocator for Tracking {
         let reserved = own.live + padding + inner.pending + held + inner.cached;
         let misses = inner.misses.min(own.allocations);
         Stats {
-            // With calls in flight the two books may differ, and the upstream's is the bound.
+            // With calls in flight the two counts may differ, and the upstream's is the bound.
             reserved: reserved.min(inner.reserved),
             live: own.live,
             padding,
@@ -244,7 +254,7 @@ unsafe impl Allocator for Tracking {
     }
 
     fn reset(&self) -> Result<()> {
-        let active = lock(&self.state).books.active();
+        let active = lock(&self.state).counters.active();
         if active > 0 {
             return Err(Error::Busy { active });
         }
@@ -254,19 +264,20 @@ unsafe impl Allocator for Tracking {
                 result => result?,
             }
         }
-        lock(&self.state).books.reset_counters();
+        lock(&self.state).counters.reset();
+        self.reset_own_peaks();
         Ok(())
     }
 
     fn reset_peaks(&self) {
         self.inner().reset_peaks();
-        lock(&self.state).books.reset_peaks();
+        self.reset_own_peaks();
     }
 
     fn freeze(&self) -> Result<()> {
         match self.inner().freeze() {
             Err(Error::Unsupported(_)) => {
-                lock(&self.state).frozen.get_or_insert_default();
+                self.deferred.set_frozen(true);
                 Ok(())
             }
             result => result,
@@ -284,14 +295,19 @@ unsafe impl Allocator for Tracking {
 }
 
 impl Tracking {
+    fn reset_own_peaks(&self) {
+        let mut state = lock(&self.state);
+        state.counters.reset_peak();
+        state.peak_reserved = state.counters.stats().reserved + self.deferred.leaving();
+    }
+
     /// Ends a freeze of our own, and passes on the frees that it held back.
     fn thaw(&self) {
-        let mut state = lock(&self.state);
-        let held = std::mem::take(&mut state.books.held);
-        state.books.released(held);
-        let blocks = state.frozen.take();
+        // Under the lock, so that no free is held back after the last is passed on.
+        let state = lock(&self.state);
+        self.deferred.set_frozen(false);
         drop(state);
-        for block in blocks.into_iter().flatten() {
+        while let Some(block) = self.deferred.pop(Destination::Device) {
             // The upstream made it, so it is not refused.
             let _ = self.inner().deallocate(block);
         }

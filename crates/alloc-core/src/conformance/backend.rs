@@ -6,7 +6,7 @@ use super::memory::{
 use super::report::{Checked, skip};
 use crate::{Backend, Error, MemoryKind, Reuse, Stream};
 
-pub(super) type Check = (&'static str, fn(&dyn Backend) -> Checked);
+type Check = (&'static str, fn(&dyn Backend) -> Checked);
 
 pub(super) const CHECKS: &[Check] = &[
     ("facts", facts),

@@ -1,4 +1,4 @@
-//! Checks of the blocks that an allocator hands out, and of its books.
+//! Checks of the blocks that an allocator hands out, and of its stats.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ pub(super) const CHECKS: &[Check] = &[
     ("too large", too_large),
     ("no overlap", no_overlap),
     ("zeroed reuse", zeroed_reuse),
-    ("books", books),
+    ("stats", stats),
     ("streams", streams),
     ("growable blocks", growable),
     ("threads", threads),
@@ -30,7 +30,7 @@ fn zero_size(allocator: &Arc<dyn Allocator>) -> Checked {
         let address = block.address().unwrap_or(4096);
         ensure!(address != 0 && address.is_multiple_of(4096), "its address is {address:#x}");
         let now = allocator.stats();
-        ensure!((now.active, now.reserved) == (0, before.reserved), "it is in the books: {now:?}");
+        ensure!((now.active, now.reserved) == (0, before.reserved), "it is in the stats: {now:?}");
         allocator.deallocate(block.leave()).map_err(Error::from)?;
     }
     Ok(())
@@ -117,7 +117,7 @@ fn zeroed_reuse(allocator: &Arc<dyn Allocator>) -> Checked {
     Ok(())
 }
 
-fn books(allocator: &Arc<dyn Allocator>) -> Checked {
+fn stats(allocator: &Arc<dyn Allocator>) -> Checked {
     let small = OwnedBlock::take(&**allocator, &Request::new(1001).label("small"))?;
     let large = OwnedBlock::of_size(&**allocator, MIB)?;
     let (s, both) = (balanced(&**allocator)?, MIB + 1001);

@@ -70,12 +70,12 @@ pub(super) fn disjoint<'a>(runs: impl Iterator<Item = (Location<'a>, u64)>) -> C
     Ok(())
 }
 
-/// The books, once they are seen to add up.
+/// The stats, once they are seen to add up.
 pub(super) fn balanced(allocator: &dyn Allocator) -> Checked<Stats> {
     allocator.verify()?;
     let s = allocator.stats();
     let sum: u128 = [s.live, s.padding, s.pending, s.held, s.cached].map(u128::from).iter().sum();
-    ensure!(sum == u128::from(s.reserved), "the books do not add up: {s:?}");
+    ensure!(sum == u128::from(s.reserved), "the stats do not add up: {s:?}");
     ensure!(s.peak_reserved >= s.reserved, "the peak is below the present: {s:?}");
     Ok(s)
 }
@@ -137,11 +137,23 @@ impl<'a> OwnedRegion<'a> {
     /// # Safety
     /// As for [`write`](Self::write), and the bytes are initialised.
     pub(super) unsafe fn holds(&self, offset: u64, wanted: &[u8], what: &str) -> Checked {
-        let mut found = vec![0xEE; wanted.len()];
         // SAFETY: the caller's promise.
-        unsafe { self.backend.read(self.at(offset), &mut found, Stream::DEFAULT) }?;
-        same(self.backend, &found, wanted, what)
+        unsafe { holds(self.backend, self.at(offset), wanted, what) }
     }
+}
+
+/// # Safety
+/// The bytes are backed and initialised, and other streams are ordered around the default one.
+pub(super) unsafe fn holds(
+    backend: &dyn Backend,
+    at: Location<'_>,
+    wanted: &[u8],
+    what: &str,
+) -> Checked {
+    let mut found = vec![0xEE; wanted.len()];
+    // SAFETY: the caller's promise.
+    unsafe { backend.read(at, &mut found, Stream::DEFAULT) }?;
+    same(backend, &found, wanted, what)
 }
 
 impl Deref for OwnedRegion<'_> {
@@ -247,7 +259,7 @@ impl DerefMut for OwnedBlock<'_> {
 
 impl Drop for OwnedBlock<'_> {
     fn drop(&mut self) {
-        // A refusal shows in the books.
+        // A refusal shows in the stats.
         let _ = self.allocator.deallocate(self.leave());
     }
 }

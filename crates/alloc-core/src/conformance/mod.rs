@@ -49,8 +49,11 @@ use crate::{Result, ToAllocator, ToBackend};
 pub fn check_backend(backend: impl ToBackend) -> Result<Report, Report> {
     let backend = backend.to_backend();
     let mut report = Report::new();
-    for (name, check) in backend::CHECKS.iter().chain(paging::CHECKS) {
+    for (name, check) in backend::CHECKS {
         report.run(name, || check(&*backend));
+    }
+    for (name, check) in paging::CHECKS {
+        report.run(name, || check(&backend));
     }
     report.into_result()
 }

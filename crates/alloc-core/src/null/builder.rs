@@ -20,6 +20,7 @@ impl fmt::Debug for Hook {
 pub struct NullBuilder {
     facts: Facts,
     page_size: Option<u64>,
+    anonymous: bool,
     manual_fences: bool,
     hook: Option<Hook>,
 }
@@ -27,17 +28,17 @@ pub struct NullBuilder {
 impl NullBuilder {
     pub(super) fn new() -> Self {
         let mut facts = Facts::new("null", MemoryKind::Null, 256);
-        facts.description = "no memory, only books; pages like a CUDA GPU".into();
+        facts.description = "no memory; pages like a CUDA GPU".into();
         facts.max_region = 1 << 48;
         facts.total = 1 << 56;
         facts.reuse = Reuse::SameStream;
-        Self { facts, page_size: Some(2 << 20), manual_fences: false, hook: None }
+        Self { facts, page_size: Some(2 << 20), anonymous: true, manual_fences: false, hook: None }
     }
 
     /// Makes it `null-fixed`, which has no paging.
     pub fn fixed(mut self) -> Self {
         self.facts.name = "null-fixed".into();
-        self.facts.description = "no memory, only books; fixed regions like a Vulkan GPU".into();
+        self.facts.description = "no memory; fixed regions like a Vulkan GPU".into();
         self.page_size = None;
         self
     }
@@ -45,6 +46,12 @@ impl NullBuilder {
     /// Sets the page size, a power of two.
     pub fn page_size(mut self, bytes: u64) -> Self {
         self.page_size = Some(bytes);
+        self
+    }
+
+    /// Chooses between [anonymous](crate::Paging::is_anonymous) pages, as on a CPU, and handles.
+    pub fn anonymous(mut self, anonymous: bool) -> Self {
+        self.anonymous = anonymous;
         self
     }
 
@@ -94,13 +101,20 @@ impl NullBuilder {
 
     /// Makes the device.
     pub fn build(self) -> Result<Arc<NullDevice>> {
-        let Self { facts, page_size, manual_fences, hook } = self;
+        let Self { facts, page_size, anonymous, manual_fences, hook } = self;
         let (alignment, page) = (facts.alignment, page_size.unwrap_or(facts.alignment));
         if !alignment.is_power_of_two() || !page.is_power_of_two() || page < alignment {
             return Err(Error::Invalid(format!(
                 "alignment {alignment} and page size {page} must be powers of two, in that order"
             )));
         }
-        Ok(Arc::new(NullDevice { facts, page_size, manual_fences, hook, state: Mutex::default() }))
+        Ok(Arc::new(NullDevice {
+            facts,
+            page_size,
+            anonymous,
+            manual_fences,
+            hook,
+            state: Mutex::default(),
+        }))
     }
 }

@@ -1,4 +1,4 @@
-//! Devices that hold no memory and keep their own books.
+//! Devices that hold no memory and keep their own counts.
 //!
 //! They answer "will it fit?" for a GPU that you don't have, and let tests set limits, inject
 //! faults and drive fences by hand. They check the rules of paging as a real driver would.
@@ -21,11 +21,11 @@ use std::sync::Mutex;
 
 use builder::Hook;
 pub use builder::NullBuilder;
-use paging::Committed;
+use paging::{Handles, Mappings};
 
 use crate::{Backend, Error, Facts, Fence, Location, Locked, Paging, Region, Result, Stream, lock};
 
-/// More than any real device has, and little enough for the signed sums of the books.
+/// More than any real device has, and little enough for the signed sums of the stats.
 const MOST_BYTES: u64 = 1 << 62;
 
 /// A device with addresses, pages and streams, but no memory. Reads give zeros.
@@ -33,6 +33,7 @@ const MOST_BYTES: u64 = 1 << 62;
 pub struct NullDevice {
     facts: Facts,
     page_size: Option<u64>,
+    anonymous: bool,
     manual_fences: bool,
     hook: Option<Hook>,
     state: Mutex<State>,
@@ -46,11 +47,15 @@ pub enum Call {
     Acquire(u64),
     /// Reserving this many addresses.
     Reserve(u64),
-    /// Committing this many bytes.
+    /// Creating a handle of this many bytes.
     Commit(u64),
-    /// Decommitting this many bytes.
+    /// Mapping one.
+    Map(u64),
+    /// Making this many mapped bytes accessible.
+    SetAccess(u64),
+    /// Unmapping this many bytes.
     Decommit(u64),
-    /// Moving this many bytes of pages.
+    /// Moving this many bytes of anonymous memory.
     Move(u64),
     /// Reading, writing, copying or filling this many bytes.
     Transfer(u64),
@@ -62,7 +67,7 @@ pub enum Call {
     Wait(Fence),
 }
 
-/// The device's own books.
+/// The device's own counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counts {
@@ -86,7 +91,10 @@ struct State {
     lost: bool,
     next_address: u64,
     next_stream: u64,
-    regions: HashMap<u64, Committed>,
+    /// By id: the regions that are backed throughout, with their sizes, and the address ranges.
+    regions: HashMap<u64, u64>,
+    ranges: HashMap<u64, Mappings>,
+    handles: Handles,
     streams: HashMap<Stream, Timeline>,
 }
 
@@ -103,14 +111,14 @@ impl NullDevice {
         NullBuilder::new()
     }
 
-    /// The device's own books.
+    /// The device's own counts.
     pub fn counts(&self) -> Counts {
         lock(&self.state).counts
     }
 
     /// Whether memory stands behind all `len` bytes at `offset` of the region with this id.
     pub fn is_backed(&self, region: u64, offset: u64, len: u64) -> bool {
-        lock(&self.state).regions.get(&region).is_some_and(|pages| pages.covers(offset, len))
+        lock(&self.state).is_backed(region, offset, len)
     }
 
     /// Finishes the work queued on `stream` so far.
@@ -165,25 +173,26 @@ impl NullDevice {
         let after = state.next_address.max(1 << 40).checked_next_multiple_of(align);
         let address = after.filter(|start| start.checked_add(size).is_some()).unwrap_or(align);
         state.next_address = address.saturating_add(size);
-        let region = Region::new(size, ()).with_address(address);
-        let mut committed = Committed::default();
-        committed.insert(0, backed);
-        state.regions.insert(region.id(), committed);
         state.counts.regions += 1;
-        Ok(region)
+        Ok(Region::new(size, ()).with_address(address))
     }
 
     fn transfer(&self, at: Location<'_>, len: u64) -> Result<()> {
-        self.enter(Call::Transfer(len))?.backed(at, len).map(drop)
+        self.enter(Call::Transfer(len))?.check_backed(at, len)
     }
 }
 
 impl State {
-    fn backed(&mut self, at: Location<'_>, len: u64) -> Result<&mut Committed> {
-        let pages = self.regions.get_mut(&at.region.id());
-        pages
-            .filter(|pages| pages.covers(at.offset, len))
-            .ok_or_else(|| Error::Device(format!("no memory is behind {len} bytes at {at:?}")))
+    fn is_backed(&self, region: u64, offset: u64, len: u64) -> bool {
+        match self.regions.get(&region) {
+            Some(&size) => offset.saturating_add(len) <= size,
+            None => self.ranges.get(&region).is_some_and(|range| range.is_backed(offset, len)),
+        }
+    }
+
+    fn check_backed(&self, at: Location<'_>, len: u64) -> Result<()> {
+        let backed = self.is_backed(at.region.id(), at.offset, len).then_some(());
+        backed.ok_or_else(|| Error::Device(format!("no memory is behind {len} bytes at {at:?}")))
     }
 }
 
@@ -200,17 +209,23 @@ unsafe impl Backend for NullDevice {
 
     fn acquire(&self, size: u64, align: u64) -> Result<Region> {
         let mut state = self.enter(Call::Acquire(size))?;
-        self.new_region(&mut state, size, align.max(self.facts.alignment), size)
+        let region = self.new_region(&mut state, size, align.max(self.facts.alignment), size)?;
+        state.regions.insert(region.id(), size);
+        Ok(region)
     }
 
     unsafe fn release(&self, region: Region) {
         let mut state = lock(&self.state);
         state.counts.calls += 1;
-        if let Some(pages) = state.regions.remove(&region.id()) {
-            state.counts.reserved -= pages.bytes();
-            state.counts.regions -= 1;
-            state.counts.releases += 1;
+        if let Some(size) = state.regions.remove(&region.id()) {
+            state.counts.reserved -= size;
+        } else if let Some(range) = state.ranges.remove(&region.id()) {
+            state.release_range(range);
+        } else {
+            return;
         }
+        state.counts.regions -= 1;
+        state.counts.releases += 1;
     }
 
     fn paging(&self) -> Option<&dyn Paging> {
@@ -229,7 +244,7 @@ unsafe impl Backend for NullDevice {
 
     unsafe fn copy(&self, from: Location<'_>, to: Location<'_>, len: u64, _: Stream) -> Result<()> {
         self.transfer(from, len)?;
-        lock(&self.state).backed(to, len).map(drop)
+        lock(&self.state).check_backed(to, len)
     }
 
     unsafe fn fill(&self, to: Location<'_>, len: u64, _: u8, _: Stream) -> Result<()> {

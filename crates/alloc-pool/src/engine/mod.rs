@@ -1,212 +1,122 @@
-//! What all pools share: limits, the out-of-memory ladder, stream safety, captures and the books.
+//! The order of steps in each call to a pool, and the locks. The other parts do the steps.
 //!
-//! Two locks. `state` guards all bookkeeping, and is never held across a device call, so a hit
-//! waits for no driver. `device` is held across calls that take, move or release memory, which
-//! keeps reserved bytes under the limit with no further protocol; it is taken first, and is not
-//! held while waiting for a fence. No user code runs under either.
+//! The `state` lock is never held across a device call, so a hit waits for no driver. The device
+//! guard is held across calls that take, move or release memory, and is taken first. Fences are
+//! recorded, asked about and waited for under neither, and no user code runs under either.
 
-mod cache;
-mod capture;
-mod free;
-mod growable;
-mod handler;
-mod husks;
-mod ladder;
-mod lanes;
-mod pending;
-#[cfg_attr(not(feature = "plan"), path = "no_planning.rs")]
+mod blocks;
+#[cfg(feature = "plan")]
 mod planning;
 mod release;
-mod serve;
-mod snapshot;
-mod state;
-mod supply;
-mod threads;
+mod retry;
 
-use std::cell::Cell;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
+use millpond_alloc_core::internal::{Deferred, Destination, Free, events};
 use millpond_alloc_core::{
-    Allocator, Backend, Block, CaptureId, Error, Facts, ForeignBlock, Owner, Request, Result,
-    Reuse, Snapshot, Stats, Stream,
+    Allocator, Backend, Block, CaptureId, Error, ForeignBlock, PlanExit, Request, Result, Reuse,
+    Snapshot, Stats, Stream,
 };
 
-pub(crate) use handler::Handler;
-use state::State;
-
-use crate::events::event;
+use crate::blocks::{Blocks, flag};
+use crate::free_lists::{FreeLists, Freed, Role, free_of};
+use crate::front::Front;
 use crate::lock::{Guard, Lock};
-use crate::placement::{Placement, largest_piece};
-use crate::size_class::Classifier;
+use crate::memory::Memory;
+use crate::report;
+use crate::settings::Settings;
 
-/// A block's token is its slot, and these flags for the rare blocks that need more at their free.
-/// Its top bits belong to the per-thread caches.
-mod flag {
-    pub(super) const LABELLED: u64 = 1 << 32;
-    pub(super) const LONG_LIVED: u64 = 1 << 33;
-    /// The slot is a region index, and the placement does not know the block.
-    pub(super) const GROWABLE: u64 = 1 << 34;
-    pub(super) const MADE_IN_CAPTURE: u64 = 1 << 35;
-    /// Of another size class than plain blocks of its size, so no thread's cache may take it.
-    pub(super) const OVER_ALIGNED: u64 = 1 << 36;
-    pub(super) const ANY: u64 = LABELLED | LONG_LIVED | GROWABLE | MADE_IN_CAPTURE | OVER_ALIGNED;
-}
-
-/// What a request does that would take the pool past its limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum AtLimit {
-    Evict,
-    Fail,
-}
-
-pub(crate) struct Engine<P: Placement> {
-    backend: Arc<dyn Backend>,
-    /// A copy, so that a hit makes no virtual call.
-    facts: Facts,
-    owner: Owner,
-    classifier: Classifier,
-    handler: Option<Handler>,
-    at_limit: AtLimit,
-    /// Whether any capture's scope is open. It is written under the `state` lock.
-    recording: AtomicBool,
+pub(crate) struct Engine<P: Front> {
+    settings: Settings,
+    caches: P::Caches,
+    /// What a planned pool does at the end of a step, and to start a plan that it was given.
+    on_step: fn(&Self),
+    on_start: fn(&Self),
+    memory: Memory,
+    /// What enters it or leaves it for the cache does so under the `state` lock, as do the start
+    /// and end of a freeze or a capture's scope.
+    deferred: Deferred<Freed>,
     /// On its own cache lines, since every thread writes it.
     state: CachePadded<Lock<State<P>>>,
-    device: Mutex<()>,
 }
 
-/// Proof that the `device` lock is held.
-struct Turn<'a> {
-    guard: Option<MutexGuard<'a, ()>>,
-    device: &'a str,
-    /// Bytes given back during this turn, which are reported once the lock is free.
-    evicted: Cell<u64>,
+struct State<P> {
+    placement: P,
+    lists: FreeLists,
+    blocks: Blocks,
+    max_cached: Option<u64>,
+    /// A `reset` came during a freeze or a capture's scope, and could not drop the cache.
+    trim_at_thaw: bool,
 }
 
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        self.guard = None;
-        if self.evicted.get() > 0 {
-            event!(DEBUG, "evict", device = self.device, bytes = self.evicted.get());
-        }
-    }
-}
-
-/// Runs `work`, which may reach user code, and gives `None` for a panic.
-fn contain<R>(work: impl FnOnce() -> R) -> Option<R> {
-    // What was thrown is leaked, since its own drop may panic too.
-    catch_unwind(AssertUnwindSafe(work)).map_err(std::mem::forget).ok()
-}
-
-impl<P: Placement> Engine<P> {
-    pub(crate) fn new(
-        backend: Arc<dyn Backend>,
-        mut placement: P,
-        handler: Option<Handler>,
-        at_limit: AtLimit,
-    ) -> Arc<Self> {
-        let mut facts = backend.facts().clone();
-        facts.max_region = largest_piece(&facts);
-        if P::THREAD_CACHES {
-            crate::biased::prepare();
-        }
-        let classifier =
-            placement.size_classes().map(|all| all.classifier.clone()).unwrap_or_default();
-        let state = CachePadded::new(Lock::new(State::new(placement, facts.reuse)));
-        let (owner, recording) = (Owner::unique(), AtomicBool::new(false));
-        Arc::new(Self {
-            backend,
-            facts,
-            owner,
-            classifier,
-            handler,
-            at_limit,
-            recording,
-            state,
-            device: Mutex::new(()),
-        })
+impl<P: Front> Engine<P> {
+    pub(crate) fn new(settings: Settings, placement: P, caches: P::Caches) -> Self {
+        let Settings { backend, facts, owner, .. } = &settings;
+        let lists = FreeLists::new(facts.reuse, P::SPLITS && backend.paging().is_none());
+        let blocks = Blocks::new(*owner);
+        let state = State { placement, lists, blocks, max_cached: None, trim_at_thaw: false };
+        let memory = Memory::new(backend.clone(), facts.clone());
+        let state = CachePadded::new(Lock::new(state));
+        let deferred = Deferred::default();
+        Self { settings, caches, on_step: |_| {}, on_start: |_| {}, memory, deferred, state }
     }
 
     #[inline]
     fn state(&self) -> Guard<'_, State<P>> {
         let mut state = self.state.lock();
-        if P::THREAD_CACHES {
-            self.report_in(&mut state);
-        }
+        P::on_lock((&self.caches, &mut state.blocks));
         state
     }
 
-    fn turn(&self) -> Turn<'_> {
-        let guard = Some(self.device.lock().unwrap_or_else(PoisonError::into_inner));
-        Turn { guard, device: &self.facts.name, evicted: Cell::new(0) }
+    /// The stats that cost little to find.
+    fn totals(&self, state: &State<P>) -> Stats {
+        let mut stats = state.blocks.counters.stats();
+        self.memory.usage().report(&mut stats);
+        self.deferred.report(&mut stats);
+        stats.pending += self.memory.stale();
+        stats.held += state.lists.held();
+        stats.max_cached = state.max_cached;
+        stats.with_rest_cached()
     }
 
-    /// Whether a request needs nothing but a size and a stream.
-    #[inline]
-    fn is_plain(&self, request: &Request) -> bool {
-        request.size.wrapping_sub(1) < self.facts.max_region
-            // A power of two, and no more than the device's.
-            && request.align.wrapping_sub(1) & (request.align | self.facts.alignment.wrapping_neg()) == 0
-            && request.label.is_none()
-            && !request.long_lived
-    }
-
-    #[inline]
-    fn announce(&self, request: &Request, hit: bool) {
-        let (device, size) = (&*self.facts.name, request.size);
-        if hit {
-            event!(TRACE, "hit", device = device, size = size);
-        } else {
-            event!(DEBUG, "miss", device = device, size = size);
+    /// All the stats, and the bytes of them that threads keep.
+    fn full_stats(&self, state: &mut State<P>) -> (Stats, u64) {
+        let front = state.placement.audit((&self.caches, &mut state.blocks));
+        let mut stats = self.totals(state);
+        (stats.planned, stats.plan_exit) = (front.planned, front.plan_exit);
+        stats.cached_blocks = front.cached_blocks + state.lists.count(&state.placement, true);
+        if self.deferred.is_frozen() {
+            // None of it can be handed out or given back.
+            (stats.held, stats.cached, stats.cached_blocks) = (stats.held + stats.cached, 0, 0);
         }
-        event!(
-            TRACE,
-            "allocate",
-            device = device,
-            size = size,
-            stream = request.stream.id(),
-            label = request.label.as_deref()
-        );
-    }
-
-    fn count_failure<T>(&self, result: Result<T>) -> Result<T> {
-        result.inspect_err(|_| self.state().books.failures += 1)
+        (stats, front.cached)
     }
 }
 
 // SAFETY: the placement gives each byte to one piece at a time. A freed piece is taken again only
-// from its own stream's lane, where the back end orders the work, or after a fence on every stream
-// that used it; memory is moved or released only from lanes that no queued work can touch. Blocks
+// from its own stream's list, where the back end orders the work, or after a fence on every stream
+// that used it; memory is moved or released only from lists that no queued work can touch. Blocks
 // carry our owner, and regions under live blocks are leaked on drop.
-unsafe impl<P: Placement> Allocator for Engine<P> {
+unsafe impl<P: Front> Allocator for Engine<P> {
     fn backend(&self) -> &Arc<dyn Backend> {
-        &self.backend
+        &self.settings.backend
     }
 
     fn allocate(&self, request: &Request) -> Result<Block> {
-        if !self.is_plain(request) {
-            return self.allocate_slowly(request, false);
-        }
-        if !P::THREAD_CACHES {
-            return self.allocate_plainly(request);
-        }
-        let Some(block) = self.take_from_thread(request) else {
-            return self.allocate_past_thread(request);
-        };
-        self.announce(request, true);
-        Ok(block)
+        let is_plain = self.settings.is_plain(request);
+        if is_plain { self.allocate_plainly(request) } else { self.allocate_slowly(request, false) }
     }
 
     fn deallocate(&self, block: Block) -> Result<(), ForeignBlock> {
-        let Some(token) = block.token(self.owner) else {
+        let Settings { facts, owner, .. } = &self.settings;
+        let Some(token) = block.token(*owner) else {
             return if block.location().is_none() { Ok(()) } else { Err(ForeignBlock::new(block)) };
         };
-        event!(TRACE, "free", device = &*self.facts.name, size = block.size());
-        if token & flag::ANY == 0 && block.is_unmarked() && self.facts.reuse != Reuse::AfterFence {
-            self.recycle(block, token);
+        events::freed(&facts.name, block.size());
+        if token & flag::ANY == 0 && block.is_unmarked() && facts.reuse != Reuse::AfterFence {
+            self.free_plainly(block, token);
         } else {
             self.free_slowly(block, token);
         }
@@ -214,11 +124,7 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
     }
 
     fn stats(&self) -> Stats {
-        let mut state = self.state();
-        let (shelved, _) = self.audit(&mut state);
-        let mut stats = state.stats(shelved);
-        state.add_plan_stats(&mut stats);
-        stats
+        self.full_stats(&mut self.state()).0
     }
 
     fn allocate_zeroed(&self, request: &Request) -> Result<Block> {
@@ -226,19 +132,17 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
     }
 
     fn mark_used(&self, block: &Block, stream: Stream) -> Result<()> {
-        if block.token(self.owner).is_none() {
-            return if block.location().is_none() { Ok(()) } else { Err(Error::ForeignBlock) };
-        }
-        block.note_stream(stream, &*self.backend);
-        if self.recording.load(Ordering::Acquire) {
-            self.state().join_capture(block, stream);
+        if block.location().is_some() {
+            block.token(self.settings.owner).ok_or(Error::ForeignBlock)?;
+            block.note_stream(stream, &**self.backend());
+            self.deferred.join_capture(block, stream);
         }
         Ok(())
     }
 
     fn allocate_growable(&self, request: &Request, max_size: u64) -> Result<Block> {
-        self.count_failure(self.reserve_growable(request, max_size))
-            .inspect(|_| self.announce(request, false))
+        self.count_failure(self.serve_growable(request, max_size))
+            .inspect(|_| events::allocated(&self.settings.facts.name, request, false))
     }
 
     fn grow(&self, block: &mut Block, size: u64) -> Result<()> {
@@ -246,84 +150,123 @@ unsafe impl<P: Placement> Allocator for Engine<P> {
     }
 
     fn trim(&self) -> Result<u64> {
-        self.release_all()
+        let _flush = self.flush(Some(PlanExit::MemoryNeeded));
+        let before = self.memory.usage().released();
+        self.release_all()?;
+        Ok(self.memory.usage().released().wrapping_sub(before))
     }
 
     fn set_limit(&self, limit: Option<u64>) -> Result<()> {
-        self.set_caps(|state| state.limit = limit)
+        self.memory.lock().map(|_device| self.memory.usage().set_limit(limit))?;
+        self.apply_caps(false)
     }
 
     fn set_max_cached(&self, max_cached: Option<u64>) -> Result<()> {
-        self.set_caps(|state| state.max_cached = max_cached)
+        let before = std::mem::replace(&mut self.state().max_cached, max_cached);
+        self.apply_caps(max_cached.unwrap_or(u64::MAX) < before.unwrap_or(u64::MAX))
     }
 
     fn reset(&self) -> Result<()> {
-        let _recall = self.recall();
-        let state = self.state();
-        let active = state.books.active() + state.captures.held_blocks(&state.placement);
+        let (_flush, state) = (self.flush(None), self.state());
+        let captured = self.deferred.captured() + state.lists.count(&state.placement, false);
+        let active = state.blocks.counters.active() + captured;
         drop(state);
         if active > 0 {
             return Err(Error::Busy { active });
         }
-        self.release_all()?;
+        self.trim()?;
         let mut state = self.state();
-        state.books.reset_counters();
-        state.reset_planning();
-        state.trim_at_thaw = !state.is_calm();
+        state.blocks.counters.reset();
+        self.memory.usage().reset_counters();
+        state.placement.reset();
+        state.trim_at_thaw = !self.deferred.can_release();
         Ok(())
     }
 
     fn reset_peaks(&self) {
         let mut state = self.state();
-        self.audit(&mut state);
-        state.books.reset_peaks();
+        self.full_stats(&mut state);
+        state.blocks.counters.reset_peak();
+        self.memory.usage().reset_peak();
     }
 
     fn freeze(&self) -> Result<()> {
-        let (_recall, _turn) = (self.recall(), self.turn());
-        self.state().frozen = true;
+        let _locks = (self.flush(None), self.memory.lock()?);
+        let _state = self.state();
+        self.deferred.set_frozen(true);
         Ok(())
     }
 
     fn unfreeze(&self) {
-        self.state().frozen = false;
+        let state = self.state();
+        self.deferred.set_frozen(false);
+        drop(state);
         self.catch_up();
     }
 
     fn is_frozen(&self) -> bool {
-        self.state().frozen
+        self.deferred.is_frozen()
     }
 
     fn begin_capture(&self, stream: Stream) -> Result<CaptureId> {
-        self.open_scope(stream)
+        let _flush = self.flush(Some(PlanExit::OtherUse));
+        // Nothing can be waited for inside the scope, so other streams' memory is made usable now.
+        if self.settings.facts.reuse == Reuse::SameStream {
+            self.drain()?;
+            self.gather(1);
+        }
+        self.drain()?;
+        let _device = self.memory.lock()?;
+        let State { placement, lists, blocks, .. } = &mut *self.state();
+        let capture = self.deferred.begin_capture(stream)?;
+        placement.flush(&self.caches, blocks, Some(PlanExit::OtherUse));
+        lists.open(Role::Capture(capture));
+        Ok(capture)
     }
 
     unsafe fn end_capture(&self, capture: CaptureId) {
-        self.close_scope(capture);
+        let mut guard = self.state();
+        let State { placement, lists, .. } = &mut *guard;
+        let Some(stream) = self.deferred.end_capture(capture) else { return };
+        let inside = lists.close(placement, Role::Capture(capture));
+        if !inside.is_empty() {
+            let free = free_of(inside, lists.role(stream, false), Destination::Cache);
+            self.deferred.push(Free { captures: vec![capture], ..free });
+        }
+        drop(guard);
+        self.catch_up();
     }
 
     unsafe fn release_capture(&self, capture: CaptureId, streams: &[Stream]) {
-        self.let_go(capture, streams);
+        let state = self.state();
+        self.deferred.release_capture(capture, streams, &**self.backend());
+        drop(state);
+        self.catch_up();
     }
 
     fn end_step(&self) {
-        self.turn_step();
+        (self.on_step)(self);
     }
 
     fn snapshot(&self) -> Result<Snapshot> {
-        Ok(self.picture())
+        let (_flush, device) = (self.flush(None), self.memory.lock()?);
+        let State { placement, lists, blocks, .. } = &*self.state();
+        Ok(report::snapshot(placement, lists, blocks, &self.deferred, &device))
     }
 
     fn verify(&self) -> Result<()> {
-        let _turn = self.turn();
-        let mut state = self.state();
-        let (_, shelved_bytes) = self.audit(&mut state);
-        state.verify(shelved_bytes).map_err(Error::Corrupt)
+        let device = self.memory.lock()?;
+        let state = &mut *self.state();
+        let (stats, kept) = self.full_stats(state);
+        let State { placement, lists, blocks, .. } = state;
+        placement.verify().map_err(Error::Corrupt)?;
+        let snapshot = report::snapshot(placement, lists, blocks, &self.deferred, &device);
+        report::verify(&stats, &snapshot, kept, self.memory.stale())
     }
 }
 
-impl<P: Placement> fmt::Debug for Engine<P> {
+impl<P: Front> fmt::Debug for Engine<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pool").field("device", &self.facts.name).finish_non_exhaustive()
+        f.debug_struct("Pool").field("device", &self.settings.facts.name).finish_non_exhaustive()
     }
 }

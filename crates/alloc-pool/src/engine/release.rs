@@ -1,206 +1,268 @@
-//! Giving memory back to the device: the caps, `trim` and drop.
+//! Memory on its way back: from fences to the cache, and from the cache to the device.
 
-use std::sync::Arc;
+use millpond_alloc_core::internal::{Destination, contain};
+use millpond_alloc_core::{Allocator, Error, PlanExit, Result, Stream};
 
-use millpond_alloc_core::{Error, PlanExit, Result};
+use super::{Engine, State};
+use crate::free_lists::{Freed, Role, Withdrawn};
+use crate::front::{Flush, Front};
+use crate::memory::DeviceGuard;
+use crate::piece::{List, Piece, RegionIndex, SPARE};
+use crate::placement::Pick;
 
-use super::lanes::SPARE;
-use super::pending::Then;
-use super::state::State;
-use super::{Engine, Turn, contain};
-use crate::placement::{Piece, Placement, RegionIndex};
+/// Sending memory off, under the `state` lock. The next poll records the fences.
+impl<P: Front> Engine<P> {
+    /// Nothing is to be had during a freeze or a capture's scope.
+    pub(super) fn withdraw(
+        &self,
+        state: &mut State<P>,
+        pick: Pick,
+        chosen: impl Fn(Option<Stream>) -> bool,
+    ) -> Withdrawn {
+        let State { placement, lists, .. } = state;
+        if self.deferred.can_release() {
+            lists.withdraw(placement, pick, chosen)
+        } else {
+            Withdrawn::default()
+        }
+    }
 
-impl<P: Placement> State<P> {
-    #[inline]
-    pub(super) fn needs_eviction(&self) -> bool {
-        (self.placement.idle() > self.idle_allowed || self.placement.has_surplus())
-            && self.is_calm()
+    /// Returns the last of the streams that the memory waits for.
+    pub(super) fn send(
+        &self,
+        state: &mut State<P>,
+        all: Withdrawn,
+        to: Destination,
+    ) -> Option<Stream> {
+        let last = all.last_stream();
+        all.into_frees(to).for_each(|free| self.deferred.push(free));
+        if to == Destination::Cache {
+            self.take_back(state);
+        }
+        last
+    }
+
+    /// Sends the device all the idle memory that `list` could use.
+    pub(super) fn release_idle(&self, state: &mut State<P>, list: List) -> Option<Stream> {
+        let own = state.lists.stream(list);
+        let idle =
+            self.withdraw(state, Pick::Idle(u64::MAX), |stream| stream.is_none() || stream == own);
+        self.send(state, idle, Destination::Device)
+    }
+
+    /// Makes all cached memory spare, if at least `least_lists` lists hold any.
+    pub(super) fn gather(&self, least_lists: usize) {
+        let state = &mut *self.state();
+        if self.deferred.can_release() {
+            let all = state.lists.gather(&mut state.placement, least_lists);
+            self.send(state, all, Destination::Cache);
+        }
+    }
+
+    /// Empties threads' caches for as long as the result lives and, given a reason, leaves the plan.
+    pub(super) fn flush(&self, why: Option<PlanExit>) -> Option<Flush<'_>> {
+        let State { placement, blocks, .. } = &mut *self.state();
+        placement.flush(&self.caches, blocks, why)
     }
 }
 
-impl<P: Placement> Engine<P> {
-    /// Releases the pending memory whose fences have all passed.
-    pub(super) fn release_due(&self, turn: &Turn<'_>) -> Result<()> {
+/// Receiving it.
+impl<P: Front> Engine<P> {
+    fn take_back(&self, State { placement, lists, .. }: &mut State<P>) {
+        while let Some(Freed::Pieces(pieces, role)) = self.deferred.pop(Destination::Cache) {
+            lists.put(placement, &pieces, role);
+        }
+    }
+
+    /// A free cannot fail. After an error its bytes stay pending, and the next miss reports it.
+    pub(super) fn after_deferring(&self) {
+        let _ = self.deferred.fence(&**self.backend());
         let mut state = self.state();
-        let due = if state.is_calm() { std::mem::take(&mut state.pending.due) } else { Vec::new() };
+        self.take_back(&mut state);
+        let over_cap = state.placement.is_over_cap() && self.deferred.can_release();
         drop(state);
+        if over_cap || self.deferred.has_ready(Destination::Device) {
+            self.catch_up();
+        }
+    }
+
+    /// Takes back all that the device has finished with, and keeps the guard. Never waits.
+    pub(super) fn reclaim(&self) -> Result<DeviceGuard<'_>> {
+        self.deferred.poll(&**self.backend())?;
+        self.collect()
+    }
+
+    /// Likewise, after waiting for all that is pending now.
+    pub(super) fn drain(&self) -> Result<()> {
+        self.deferred.wait_for_streams(&**self.backend(), |_| true)?;
+        self.collect().map(drop)
+    }
+
+    /// Delivers the deferred frees that wait for nothing more.
+    pub(super) fn collect(&self) -> Result<DeviceGuard<'_>> {
+        let mut device = self.memory.lock()?;
+        let mut state = self.state();
+        self.take_back(&mut state);
+        let closable = state.lists.closable();
+        drop(state);
+        // A finished stream will never reuse its cache, and no longer endangers it.
+        for (role, _) in
+            closable.into_iter().filter(|&(_, stream)| self.backend().is_finished(stream))
+        {
+            // A thread's cache must not come back to a list that has another use by then.
+            let _flush = self.flush(None);
+            let State { placement, lists, .. } = &mut *self.state();
+            let pieces = lists.close(placement, role);
+            lists.put(placement, &pieces, Role::Spare);
+        }
+        device.retry().and(self.release_ready(&mut device)).map(|()| device)
+    }
+
+    pub(super) fn release_ready(&self, device: &mut DeviceGuard<'_>) -> Result<()> {
         let mut result = Ok(());
-        for parked in due {
-            for piece in parked.pieces {
-                if parked.then == Then::ReleaseRange {
-                    self.state().growables.remove(&piece.region);
-                    self.release_region(turn, piece.region, piece.size);
-                } else if let Err(error) = self.release_piece(turn, piece) {
-                    let mut state = self.state();
-                    state.unbook_leaving(piece.size);
-                    state.placement.put(piece.slot, SPARE);
-                    result = Err(error);
+        while let Some(freed) = self.deferred.pop(Destination::Device) {
+            let pieces = match freed {
+                Freed::Pieces(pieces, _) => pieces,
+                Freed::Range(range) => {
+                    // SAFETY: it is empty or was freed, and nothing holds it any more.
+                    result = result.and(unsafe { self.release_region(device, range) });
+                    continue;
+                }
+            };
+            for piece in pieces {
+                // SAFETY: it is idle, and its fences have passed.
+                unsafe {
+                    result = result.and(device.decommit(piece));
+                    self.forget(device, piece);
                 }
             }
         }
         result
     }
 
-    fn release_piece(&self, turn: &Turn<'_>, piece: Piece) -> Result<()> {
-        let mut state = self.state();
-        if !state.is_paged() {
-            drop(state);
-            self.forget(turn, piece, piece.size);
-            return Ok(());
-        }
-        state.books.device_calls += 1;
-        let range = state.regions.get(piece.region).clone();
-        drop(state);
-        // SAFETY: the piece is whole committed pages, withdrawn, and its fences have passed.
-        unsafe { self.paging()?.decommit(range.at(piece.offset), piece.size) }?;
-        drop(range);
-        let mut state = self.state();
-        state.unbook_leaving(piece.size);
-        state.note_released(turn, piece.size);
-        drop(state);
-        self.forget(turn, piece, 0);
-        Ok(())
-    }
-
     /// Drops a piece from the placement, and releases its region if that leaves it empty.
-    pub(super) fn forget(&self, turn: &Turn<'_>, piece: Piece, leaving: u64) {
+    ///
+    /// # Safety
+    /// The piece is idle and has no pages, and nothing will touch it.
+    pub(super) unsafe fn forget(&self, device: &mut DeviceGuard<'_>, piece: Piece) {
         let emptied = self.state().placement.forget(piece.slot);
-        if let Some(region) = emptied {
-            self.release_region(turn, region, leaving);
-        }
+        // SAFETY: the caller vouches for its last piece. With no pages left, nothing can fail.
+        emptied.map(|region| unsafe { self.release_region(device, region) });
     }
 
-    /// Releases a region that nothing refers to, and with it `leaving` pending bytes.
-    pub(super) fn release_region(&self, turn: &Turn<'_>, index: RegionIndex, leaving: u64) {
-        let region = self.state().regions.remove(index);
-        if let Some(region) = region {
-            // SAFETY: no piece of it is left, and the fences of those that were have passed.
-            unsafe { self.backend.release(region) };
+    /// # Safety
+    /// No block lies in it, and nothing will touch it.
+    unsafe fn release_region(
+        &self,
+        device: &mut DeviceGuard<'_>,
+        index: RegionIndex,
+    ) -> Result<()> {
+        self.state().blocks.set_region(index, None);
+        // SAFETY: the caller's promise is passed on, and that was the only clone.
+        unsafe { device.release(index) }
+    }
+}
+
+/// The caps, and `trim`.
+impl<P: Front> Engine<P> {
+    /// Bytes over the limit that are not on their way back to the device already.
+    pub(super) fn over_limit(&self) -> u64 {
+        match self.memory.usage().over_limit() {
+            0 => 0,
+            over => over.saturating_sub(self.deferred.leaving()),
         }
-        let mut state = self.state();
-        state.books.device_calls += 1;
-        state.unbook_leaving(leaving);
-        state.note_released(turn, leaving);
     }
 
     /// Starts the oldest idle memory back to the device, until both caps hold. Never waits.
-    fn evict(&self, turn: &Turn<'_>) -> Result<()> {
-        let _recall = self.recall();
-        self.reclaim(turn)?;
-        let mut state = self.state();
-        if !state.is_calm() {
-            return Ok(());
+    fn evict(&self) -> Result<()> {
+        let _flush = self.flush(None);
+        let reclaimed = self.reclaim();
+        let mut guard = self.state();
+        let state = &mut *guard;
+        state.placement.cap_idle(state.max_cached);
+        let excess = self.withdraw(state, Pick::Excess, |_| true);
+        self.send(state, excess, Destination::Device);
+        if let over @ 1.. = self.over_limit() {
+            let idle = self.withdraw(state, Pick::Idle(over), |_| true);
+            self.send(state, idle, Destination::Device);
+            // While live blocks keep it over the limit, each free evicts.
+            state.placement.cap_idle(if self.over_limit() > 0 {
+                Some(0)
+            } else {
+                state.max_cached
+            });
         }
-        state.note_caps();
-        let mut oldest = state.withdraw_surplus();
-        let surplus = oldest.iter().map(|(piece, _)| piece.size).sum();
-        let excess = state.over_cache().max(state.over_limit().saturating_sub(surplus));
-        if excess > 0 {
-            oldest.extend(state.withdraw_idle(excess, |_| true));
+        drop(guard);
+        self.release_ready(&mut reclaimed?)?;
+        self.deferred.fence(&**self.backend())?;
+        if self.deferred.has_ready(Destination::Device) {
+            self.release_ready(&mut self.memory.lock()?)?;
         }
-        drop(state);
-        let settled = self.settle(turn, oldest, Then::Release);
-        self.state().note_caps();
-        settled.map(drop)
+        Ok(())
     }
 
     #[inline(never)]
     pub(super) fn evict_if_needed(&self) {
-        if self.state().needs_eviction() {
+        if self.state().placement.is_over_cap() && self.deferred.can_release() {
             self.catch_up();
         }
     }
 
     /// Does the releasing that a free made necessary, or that a freeze or a capture put off.
-    /// Errors are dropped: the memory stays in the books, and the next miss or `trim` reports them.
+    /// Errors are dropped: the memory stays in the stats, and the next miss or `trim` reports them.
     pub(super) fn catch_up(&self) {
-        let mut state = self.state();
-        let trim = state.is_calm() && std::mem::take(&mut state.trim_at_thaw);
-        drop(state);
-        let _ = if trim { self.release_all().map(drop) } else { self.evict(&self.turn()) };
+        let trim = self.deferred.can_release() && std::mem::take(&mut self.state().trim_at_thaw);
+        let _ = if trim { self.trim().map(drop) } else { self.evict() };
     }
 
-    pub(super) fn set_caps(&self, change: impl FnOnce(&mut State<P>)) -> Result<()> {
-        let turn = self.turn();
-        let mut state = self.state();
-        let max_cached = state.max_cached.unwrap_or(u64::MAX);
-        change(&mut state);
-        if state.over_limit() > 0 || state.max_cached.is_some_and(|cap| cap < max_cached) {
-            state.leave_plan(PlanExit::MemoryNeeded);
+    pub(super) fn apply_caps(&self, less_cached: bool) -> Result<()> {
+        if less_cached || self.over_limit() > 0 {
+            self.flush(Some(PlanExit::MemoryNeeded));
         }
-        state.note_caps();
-        drop(state);
-        self.evict(&turn)?;
-        drop(turn);
+        self.evict()?;
         // Pending blocks may come back as idle memory, and streams' ranges may merge into more.
         for merge in [false, true] {
-            let state = self.state();
-            let (over, leaving) = (state.over_limit() > 0, state.pending.leaving > 0);
-            drop(state);
+            let over = self.over_limit() > 0;
             if over && merge {
-                self.gather(&self.turn(), 2)?;
+                self.gather(2);
             }
-            if over || leaving {
+            if over || self.deferred.leaving() > 0 {
                 self.drain()?;
-                self.evict(&self.turn())?;
+                self.evict()?;
             }
         }
-        let leaving = self.state().pending.leaving > 0;
-        if leaving { self.drain() } else { Ok(()) }
+        if self.deferred.leaving() > 0 { self.drain() } else { Ok(()) }
     }
 
-    /// Waits for all that is pending now, and takes it back.
-    pub(super) fn drain(&self) -> Result<()> {
-        self.reclaim(&self.turn())?;
-        let fences = self.state().pending.last_fences();
-        if fences.is_empty() {
-            return Ok(());
+    pub(super) fn release_all(&self) -> Result<()> {
+        self.drain()?;
+        self.gather(2);
+        self.drain()?;
+        let mut state = self.state();
+        let idle = self.withdraw(&mut state, Pick::Idle(u64::MAX), |_| true);
+        self.send(&mut state, idle, Destination::Device);
+        drop(state);
+        self.drain()
+    }
+
+    /// Gives back the pages that a failed request collected, which others may need.
+    pub(super) fn release_spare(&self) -> Result<()> {
+        if P::SPLITS && self.memory.page().is_ok() {
+            self.release_idle(&mut self.state(), SPARE);
         }
-        fences.into_iter().try_for_each(|fence| self.wait(fence).map(drop))?;
-        self.reclaim(&self.turn())
-    }
-
-    pub(super) fn release_all(&self) -> Result<u64> {
-        let _recall = self.recall();
-        self.state().leave_plan(PlanExit::MemoryNeeded);
-        let before = self.state().released;
-        self.drain()?;
-        self.gather(&self.turn(), 2)?;
-        self.drain()?;
-        let turn = self.turn();
-        let idle = self.state().withdraw_idle(u64::MAX, |_| true);
-        self.settle(&turn, idle, Then::Release)?;
-        drop(turn);
-        self.drain()?;
-        Ok(self.state().released.wrapping_sub(before))
+        self.collect().map(drop)
     }
 }
 
-impl<P> State<P> {
-    fn note_released(&mut self, turn: &Turn<'_>, bytes: u64) {
-        self.books.released(bytes);
-        self.released = self.released.wrapping_add(bytes);
-        turn.evicted.set(turn.evicted.get() + bytes);
-    }
-
-    fn unbook_leaving(&mut self, bytes: u64) {
-        self.books.pending -= bytes;
-        self.pending.leaving -= bytes;
-    }
-}
-
-impl<P: Placement> Drop for Engine<P> {
+impl<P: Front> Drop for Engine<P> {
     fn drop(&mut self) {
         // A device's hook or a subscriber may panic, which in a drop could abort the process.
         contain(|| {
-            self.state().frozen = false;
-            let lost = matches!(self.release_all(), Err(Error::DeviceLost(_)));
-            if lost && self.state().books.active() == 0 {
-                let regions: Vec<_> = self.state().regions.drain().collect();
-                for region in regions.into_iter().filter_map(Arc::into_inner) {
-                    // SAFETY: no block is live, and a lost device runs no more work.
-                    unsafe { self.backend.release(region) };
-                }
+            self.deferred.set_frozen(false);
+            let lost = matches!(self.trim(), Err(Error::DeviceLost(_)));
+            if lost && self.state().blocks.forget_regions() {
+                // SAFETY: no block is live, and a lost device runs no more work.
+                let _ = self.memory.lock().map(|mut device| unsafe { device.abandon() });
             }
         });
     }

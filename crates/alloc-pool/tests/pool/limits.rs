@@ -204,7 +204,7 @@ fn distinct_sizes_leave_nothing_behind_without_a_cache() -> Result<()> {
 }
 
 #[test]
-fn out_of_memory_gives_the_request_the_books_and_the_largest_label() -> Result<()> {
+fn out_of_memory_gives_the_request_the_stats_and_the_largest_label() -> Result<()> {
     each(
         pools(),
         |device| device,
@@ -250,7 +250,7 @@ fn best_fit_takes_the_smallest_hole_that_fits() -> Result<()> {
 }
 
 #[test]
-fn a_frozen_pool_books_its_cache_as_held() -> Result<()> {
+fn a_frozen_pool_counts_its_cache_as_held() -> Result<()> {
     each(
         pools(),
         |device| device,

@@ -1,5 +1,6 @@
 //! What every pool must do, seen from outside. A new policy joins through `Policy::all`.
 
+mod callbacks;
 mod captures;
 mod conformance;
 mod limits;

@@ -239,7 +239,7 @@ fn a_panic_in_the_pools_drop_stays_there_and_spares_live_blocks() -> Result<()> 
 }
 
 #[test]
-fn a_frozen_pools_snapshot_agrees_with_its_books() -> Result<()> {
+fn a_frozen_pools_snapshot_agrees_with_its_stats() -> Result<()> {
     each(pools(), std::convert::identity, |pool, _, _| {
         cycle(pool, 2 * MIB)?;
         pool.freeze()?;

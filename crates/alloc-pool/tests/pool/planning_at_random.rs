@@ -77,7 +77,7 @@ fn steps_changed_at_random_never_make_live_blocks_overlap() -> Result<()> {
 
 /// The device is slow, so that the other thread comes in while the plan has only some regions.
 #[test]
-fn a_plan_that_is_still_taking_its_memory_keeps_the_books_and_yields() -> Result<()> {
+fn a_plan_that_is_still_taking_its_memory_keeps_the_stats_and_yields() -> Result<()> {
     let step: Vec<_> = (0..16).map(|name| Take(name, 2 * MIB)).chain((0..16).map(Free)).collect();
     let plan = plan_ahead(&[], &step, 2 * MIB);
     for _ in 0..40 {

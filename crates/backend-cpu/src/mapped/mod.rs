@@ -3,9 +3,7 @@
 mod os;
 mod range;
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use millpond_alloc_core::{Backend, Error, Facts, Location, Paging, Region, Result};
+use millpond_alloc_core::{Backend, Error, Facts, Handle, Location, Paging, Region, Result};
 use os::Pointer;
 use range::Range;
 
@@ -65,7 +63,7 @@ impl Mapped {
         }
     }
 
-    /// [`Paging::move_pages`], through `remap`.
+    /// [`Paging::remap`], through `remap`.
     ///
     /// # Safety
     /// As for that, and `remap` keeps the word of [`os::remap`].
@@ -105,8 +103,6 @@ impl Mapped {
         // SAFETY: the caller is done with the source. Contents need not survive, so the rest is
         // dropped here and faults in there.
         unsafe { clear(from.add(moved), len as usize - moved) };
-        source.committed.fetch_sub(len, Relaxed);
-        target.committed.fetch_add(len, Relaxed);
         Ok(())
     }
 }
@@ -158,7 +154,9 @@ unsafe impl Backend for Mapped {
         let plain = (region.size(), start, region.size() as usize);
         // SAFETY: the region is ours and unused, and its marker says where it came from.
         unsafe {
-            let (backed, start, len) = Range::of(&region).map_or(plain, |range| range.close());
+            let (backed, start, len) = Range::of(&region).map_or(plain, |range| {
+ let (start, len) = range.close();
+ (0, start, len) });
             match region.native::<Small>() {
                 Some(Small) => os::free(start),
                 None => os::unmap(start, len),
@@ -179,6 +177,10 @@ unsafe impl Paging for Mapped {
         PAGE as u64
     }
 
+    fn is_anonymous(&self) -> bool {
+        true
+    }
+
     fn reserve(&self, size: u64) -> Result<Region> {
         let (len, _) = checked(&self.facts, size, PAGE as u64)?;
         if !len.is_multiple_of(PAGE) {
@@ -191,26 +193,27 @@ unsafe impl Paging for Mapped {
         Ok(region)
     }
 
-    unsafe fn commit(&self, at: Location<'_>, len: u64) -> Result<()> {
-        // SAFETY: the caller vouches for the range.
-        let (range, _) = unsafe { Range::pages(at, len) }?;
-        self.budget.take(len, self.facts.total)?;
-        range.committed.fetch_add(len, Relaxed);
-        Ok(())
+    fn create(&self, size: u64) -> Result<Handle> {
+        self.budget.take(size, self.facts.total).map(|()| Handle::new(0, size))
     }
 
-    unsafe fn decommit(&self, at: Location<'_>, len: u64) -> Result<()> {
+    /// The kernel backs a page at its first touch, so this only checks.
+    unsafe fn map(&self, at: Location<'_>, handle: Handle) -> Result<()> {
         // SAFETY: the caller vouches for the range.
-        let (range, start) = unsafe { Range::pages(at, len) }?;
-        // SAFETY: the caller is done with these pages.
-        unsafe { os::discard(start, len as usize) }
-            .map_err(|cause| Error::Device(format!("the kernel kept {len} bytes: {cause}")))?;
-        range.committed.fetch_sub(len, Relaxed);
-        self.budget.give_back(len);
-        Ok(())
+        unsafe { Range::pages(at, handle.size) }.map(drop)
     }
 
-    unsafe fn move_pages(&self, from: Location<'_>, to: Location<'_>, len: u64) -> Result<()> {
+    unsafe fn unmap(&self, at: Location<'_>, len: u64) -> Result<()> {
+        // SAFETY: the caller vouches for the range, and is done with these pages.
+        unsafe { os::discard(Range::pages(at, len)?.1, len as usize) }
+            .map_err(|cause| Error::Device(format!("the kernel kept {len} bytes: {cause}")))
+    }
+
+    unsafe fn destroy(&self, handle: Handle) {
+        self.budget.give_back(handle.size);
+    }
+
+    unsafe fn remap(&self, from: Location<'_>, to: Location<'_>, len: u64) -> Result<()> {
         // SAFETY: the caller gives up the source, the target is unused, and a failure is mended.
         unsafe { self.move_with((from, to, len), |from, to| os::remap(from, to, PAGE)) }
     }
@@ -235,9 +238,9 @@ mod tests {
         let start = range.host().expect("host memory");
         // SAFETY: the range is ours, and all of it is mapped.
         unsafe {
-            backend.commit(range.at(0), 4 * page)?;
+            backend.map(range.at(0), Handle::new(0, 4 * page))?;
             start.write_bytes(7, 4 * PAGE);
-            backend.move_pages(range.at(0), range.at(4 * page), 4 * page)?;
+            backend.remap(range.at(0), range.at(4 * page), 4 * page)?;
             let marks = std::array::from_fn(|index| start.add(index * PAGE).read());
             backend.release(range);
             Ok(marks)
@@ -268,7 +271,7 @@ mod tests {
         let start = range.host().expect("host memory");
         // SAFETY: the range is ours.
         let moved = unsafe {
-            backend.commit(range.at(0), 2 * page)?;
+            backend.map(range.at(0), Handle::new(0, 2 * page))?;
             start.write_bytes(7, 2 * PAGE);
             backend.move_with((range.at(0), range.at(2 * page), 2 * page), |from, to| {
                 if from != start {
@@ -305,7 +308,6 @@ mod tests {
             eprintln!("skipped: this kernel cannot move pages");
             return Ok(());
         }
-        let free = backend.free_bytes()?;
         // SAFETY: the stranger's page is mapped until it is unmapped below.
         unsafe {
             let (range, moved) = failed_move(&backend, |target| {
@@ -315,11 +317,11 @@ mod tests {
             })?;
             let start = range.host().expect("host memory");
             assert!(matches!(moved, Err(Error::Device(_))));
-            assert!(backend.commit(range.at(2 * page), 2 * page).is_err());
-            assert!(backend.move_pages(range.at(0), range.at(3 * page), page).is_err());
-            backend.commit(range.at(2 * page), page)?;
+            assert!(backend.map(range.at(2 * page), Handle::new(0, 2 * page)).is_err());
+            assert!(backend.remap(range.at(0), range.at(3 * page), page).is_err());
+            backend.map(range.at(2 * page), Handle::new(0, page))?;
             assert_eq!(start.add(2 * PAGE).read(), 0, "a new page holds nothing of the source");
-            backend.commit(range.at(4 * page), page)?;
+            backend.map(range.at(4 * page), Handle::new(0, page))?;
             start.add(4 * PAGE).write(7);
             backend.release(range);
             let is_resident = |index| {
@@ -330,7 +332,6 @@ mod tests {
             assert_eq!(start.add(3 * PAGE).read(), 9);
             os::unmap(start.add(3 * PAGE), PAGE);
         }
-        assert_eq!(backend.free_bytes()?, free);
         Ok(())
     }
 }

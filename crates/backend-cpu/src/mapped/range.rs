@@ -22,7 +22,6 @@ struct Reserved;
 pub(super) struct Range<'a> {
     start: Pointer,
     size: usize,
-    pub(super) committed: &'a AtomicU64,
     /// The pages that count in [`SPLIT_PAGES`].
     split: Pages<'a>,
     /// The pages that may be someone else's by now, and are never touched or unmapped.
@@ -48,7 +47,7 @@ impl Pages<'_> {
 }
 
 fn ledger_words(size: usize) -> usize {
-    1 + 2 * (size / PAGE).div_ceil(64)
+    2 * (size / PAGE).div_ceil(64)
 }
 
 fn mapped_len(size: usize) -> usize {
@@ -70,9 +69,8 @@ impl<'a> Range<'a> {
         // SAFETY: `reserve` mapped these words, as zeros, and they are only used as atomics.
         let ledger =
             unsafe { slice::from_raw_parts(start.add(size).cast().as_ptr(), ledger_words(size)) };
-        let (committed, bits) = ledger.split_first()?;
-        let (split, lost) = bits.split_at(bits.len() / 2);
-        Some(Self { start, size, committed, split: Pages(split), lost: Pages(lost) })
+        let (split, lost) = ledger.split_at(ledger.len() / 2);
+        Some(Self { start, size, split: Pages(split), lost: Pages(lost) })
     }
 
     /// The range and first byte of `len` bytes at `at`, if they are whole pages of one.
@@ -121,12 +119,12 @@ impl<'a> Range<'a> {
         lost_page()
     }
 
-    /// Unmaps what is ours up to the last lost page. Returns the bytes that were committed, and
-    /// the rest to unmap, which holds the ledger that `self` borrows.
+    /// Unmaps what is ours up to the last lost page. Returns the rest to unmap, which holds the
+    /// ledger that `self` borrows.
     ///
     /// # Safety
     /// The range is not used again.
-    pub(super) unsafe fn close(self) -> (u64, Pointer, usize) {
+    pub(super) unsafe fn close(self) -> (Pointer, usize) {
         SPLIT_PAGES.give_back(self.split.count());
         let mut done = 0;
         let pages = if self.lost.count() == 0 { 0 } else { self.size / PAGE };
@@ -137,7 +135,7 @@ impl<'a> Range<'a> {
         }
         // SAFETY: `done` is at most the offset of the ledger.
         let rest = unsafe { self.start.add(done) };
-        (self.committed.load(Relaxed), rest, mapped_len(self.size) - done)
+        (rest, mapped_len(self.size) - done)
     }
 }
 

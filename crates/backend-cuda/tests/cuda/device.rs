@@ -74,31 +74,59 @@ fn pages_move_at_the_limit_only_after_their_queued_work() -> Outcome {
 }
 
 #[test]
-fn a_paging_call_that_fails_changes_nothing() -> Outcome {
+fn each_paging_method_is_one_driver_call_and_changes_nothing_if_it_fails() -> Outcome {
     let session = start();
     let Some(driver) = session.controls_or_skip() else { return Ok(()) };
     let device = Cuda::open(0)?;
     let paging = device.paging().ok_or("no paging")?;
     let len = 3 * paging.page_size();
-    let range = paging.reserve(2 * len)?;
-    let fails = |call, nth, attempt: &dyn Fn() -> Result<()>| {
-        let before = driver.leaks();
-        driver.fail_nth(call, nth, 2);
-        assert!(attempt().is_err(), "{call}");
-        assert_eq!(driver.leaks(), before, "{call}");
+    let memory_calls = || -> u64 {
+        driver.calls().iter().filter(|(call, _)| call.starts_with("cuMem")).map(|(_, n)| n).sum()
     };
-    // SAFETY: only the first half is ever committed, and it is idle between calls.
+    // Fails it with each code that says "full", and then lets it succeed.
+    macro_rules! fail_then_succeed {
+        ($call:literal, $codes:expr, $attempt:expr) => {{
+            for code in $codes {
+                let before = driver.leaks();
+                driver.fail_nth($call, 1, code);
+                assert!(matches!($attempt, Err(Error::DeviceFull(_))), "{} with {code}", $call);
+                assert_eq!(driver.leaks(), before, $call);
+            }
+            let before = memory_calls();
+            let made = $attempt?;
+            assert_eq!(memory_calls(), before + 1, $call);
+            made
+        }};
+    }
+    let range = fail_then_succeed!("cuMemAddressReserve", [2], paging.reserve(len));
+    let handle = fail_then_succeed!("cuMemCreate", [2, 600], paging.create(len));
+    // SAFETY: the range holds this one handle, which is written only while it is accessible.
     unsafe {
-        for (call, nth) in [("cuMemCreate", 2), ("cuMemMap", 3), ("cuMemSetAccess", 1)] {
-            fails(call, nth, &|| paging.commit(range.at(0), len));
-        }
-        paging.commit(range.at(0), len)?;
-        for (call, nth) in [("cuMemMap", 2), ("cuMemSetAccess", 1), ("cuMemUnmap", 2)] {
-            fails(call, nth, &|| paging.move_pages(range.at(0), range.at(len), len));
-        }
-        fails("cuMemUnmap", 3, &|| paging.decommit(range.at(0), len));
+        fail_then_succeed!("cuMemMap", [2, 600], paging.map(range.at(0), handle));
+        fail_then_succeed!("cuMemSetAccess", [2, 600], paging.set_access(range.at(0), len));
         device.write(range.at(0), &vec![1; len as usize], Stream::DEFAULT)?;
+        fail_then_succeed!("cuMemUnmap", [2], paging.unmap(range.at(0), len));
+        paging.destroy(handle);
         device.release(range);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_pool_that_cannot_map_is_out_of_memory_and_keeps_no_pages() -> Outcome {
+    for (call, code) in ["cuMemCreate", "cuMemMap", "cuMemSetAccess"]
+        .into_iter()
+        .flat_map(|call| [(call, 2), (call, 600)])
+    {
+        let session = start();
+        let Some(driver) = session.controls_or_skip() else { return Ok(()) };
+        let pool = Pool::builder(Cuda::open(0)?).build()?;
+        driver.fail_always(call, code);
+        let refused = filled(&pool, Stream::DEFAULT, 6 * MIB, 1);
+        assert!(matches!(refused, Err(Error::OutOfMemory(_))), "{call}, {code}: {refused:?}");
+        assert_eq!((driver.used_bytes(0), pool.stats().reserved), (0, 0), "{call}, {code}");
+        driver.clear_faults();
+        assert!(holds(&filled(&pool, Stream::DEFAULT, 6 * MIB, 2)?, 2)?);
     }
     Ok(())
 }

@@ -1,0 +1,45 @@
+//! The words in which the parts of a pool speak to each other.
+
+/// Names a piece that is out of the placement's hands: live, pending, held or being released.
+pub(crate) type Slot = u32;
+
+/// An index into the pool's table of regions.
+pub(crate) type RegionIndex = u32;
+
+/// A free list: pieces that may stand in for one another, such as those freed on one stream.
+/// Pieces of different lists never merge.
+pub(crate) type List = u32;
+
+/// The list of the default stream, and of every stream where streams need no separating.
+pub(crate) const MAIN: List = 0;
+
+/// The list of memory that no queued work can touch and no stream has claimed.
+pub(crate) const SPARE: List = 1;
+
+/// Bytes of a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Piece {
+    pub(crate) slot: Slot,
+    pub(crate) region: RegionIndex,
+    pub(crate) offset: u64,
+    pub(crate) size: u64,
+}
+
+/// A request as a placement sees it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Want {
+    /// Already rounded by the placement.
+    pub(crate) size: u64,
+    /// One, unless the device's own alignment is too little.
+    pub(crate) align: u64,
+    pub(crate) list: List,
+}
+
+/// A new region's place and extent.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Area {
+    pub(crate) index: RegionIndex,
+    pub(crate) size: u64,
+    /// Zero on a device without addresses.
+    pub(crate) address: u64,
+}

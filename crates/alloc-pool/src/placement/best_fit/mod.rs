@@ -1,0 +1,154 @@
+//! Best fit: the smallest free range that fits, with splitting and merging.
+
+#[cfg(feature = "plan")]
+mod arena;
+mod bins;
+mod idle;
+mod node;
+mod ranges;
+mod verify;
+mod window;
+
+use std::collections::BTreeSet;
+
+use millpond_alloc_core::Facts;
+
+use bins::Bins;
+use node::Nodes;
+
+use super::{Claim, Pick, Placement, Site, Window};
+use crate::piece::{Area, List, Piece, RegionIndex, Slot, Want};
+
+/// The least that is worth a device call, and what region sizes are rounded to.
+const REGION_STEP: u64 = 2 << 20;
+
+/// A new region adds at least this fraction of what is reserved. Larger steps leave more of the
+/// last region unused; smaller ones leave more regions, each with an end too small to use.
+const GROWTH_DIVISOR: u64 = 16;
+
+/// Regions, tiled by nodes that are free, taken or unbacked.
+///
+/// Unbacked addresses are nodes of their own that merge with no free node. So all that the bins
+/// hold is ready to use, and a hit never looks at pages.
+#[derive(Debug, Default)]
+pub(crate) struct BestFit {
+    nodes: Nodes,
+    /// By list.
+    bins: Vec<Bins>,
+    /// By region index. Those that are gone have no bytes.
+    areas: Vec<Area>,
+    /// The `END` node of each address range.
+    ends: Vec<Slot>,
+    gaps: BTreeSet<Slot>,
+    quantum: u64,
+    page: Option<u64>,
+    max_regions: u64,
+    clock: u64,
+    /// Idle bytes. Counting them costs time, so it is done only under a cap.
+    idle: u64,
+    idle_cap: u64,
+    counts_idle: bool,
+}
+
+impl BestFit {
+    pub(crate) fn new(facts: &Facts, page: Option<u64>) -> Self {
+        Self { quantum: facts.alignment, page, max_regions: facts.max_regions, ..Self::default() }
+    }
+
+    /// How large a new region for `need` bytes should be, if `ignored` bytes did not exist.
+    pub(crate) fn region_size(&self, need: u64, ignored: u64) -> u64 {
+        let sizes = self.areas.iter().map(|area| area.size).filter(|&size| size > 0);
+        // Where the device allows few regions, the last ones have to go further.
+        let scarce = self.max_regions.saturating_sub(sizes.clone().count() as u64) / 8;
+        let step = (sizes.sum::<u64>() - ignored) / GROWTH_DIVISOR.min(scarce.max(1));
+        need.max(step).next_multiple_of(REGION_STEP.max(self.quantum))
+    }
+}
+
+impl Placement for BestFit {
+    const SPLITS: bool = true;
+
+    #[inline]
+    fn round(&self, size: u64) -> u64 {
+        (size + self.quantum - 1) & !(self.quantum - 1)
+    }
+
+    #[inline(always)]
+    fn take(&mut self, want: Want) -> Option<Piece> {
+        if want.align > 1 { self.take_aligned(want) } else { self.cut(want.size, want.list) }
+    }
+
+    #[inline(always)]
+    fn put(&mut self, slot: Slot, list: List) -> u64 {
+        self.merge(slot, list)
+    }
+
+    #[inline]
+    fn piece(&self, slot: Slot) -> Piece {
+        self.nodes.piece(slot)
+    }
+
+    fn claim(&mut self, want: Want, site: Site) -> Claim {
+        match (site, self.page) {
+            (Site::Anywhere, None) => Claim::Region(self.region_size(want.size, 0)),
+            (Site::Anywhere, _) => self.claim_anywhere(want).map_or(Claim::Addresses, Claim::Pages),
+            (Site::New(area), None) => Claim::Ready(self.add_region(area, want)),
+            (Site::New(area), _) => Claim::Pages(self.add_range(area, want)),
+            (Site::After(slot), _) => {
+                self.claim_after(slot, want).map_or(Claim::Blocked, Claim::Pages)
+            }
+        }
+    }
+
+    fn settle(&mut self, window: Window) -> Result<Piece, Option<RegionIndex>> {
+        if window.missing() == 0 { Ok(self.complete(window)) } else { Err(self.abandon(window)) }
+    }
+
+    fn withdraw(&mut self, pick: Pick, from: &dyn Fn(List) -> bool) -> Vec<(Piece, List)> {
+        match pick {
+            Pick::Idle(bytes) => self.withdraw_idle(bytes, from),
+            Pick::Excess if self.is_over_cap() => {
+                self.withdraw_idle(self.idle - self.idle_cap, from)
+            }
+            Pick::Excess => Vec::new(),
+            Pick::All => self.withdraw_all(from),
+        }
+    }
+
+    fn forget(&mut self, slot: Slot) -> Option<RegionIndex> {
+        let region = self.nodes[slot].region;
+        if self.page.is_some() && !self.make_gap(slot) {
+            return None;
+        } else if self.page.is_none() {
+            self.nodes.remove(slot);
+        }
+        self.areas[region as usize].size = 0;
+        Some(region)
+    }
+
+    fn cap_idle(&mut self, cap: Option<u64>) {
+        self.idle_cap = cap.unwrap_or(u64::MAX);
+        if std::mem::replace(&mut self.counts_idle, cap.is_some()) != cap.is_some() {
+            self.idle = self.idle_bytes(&|_| cap.is_some());
+        }
+    }
+
+    #[inline]
+    fn is_over_cap(&self) -> bool {
+        self.idle > self.idle_cap
+    }
+
+    fn count(&self, list: List) -> u64 {
+        self.bins.get(list as usize).map_or(0, Bins::len) + self.tails(list).count() as u64
+    }
+
+    fn pieces(&self) -> Vec<(Piece, Option<List>)> {
+        let nodes = &self.nodes;
+        let backed = nodes.all().into_iter().filter(|&slot| !nodes[slot].is_unbacked());
+        backed.map(|s| (nodes.piece(s), nodes[s].is_free().then_some(nodes[s].state))).collect()
+    }
+
+    fn verify(&self) -> Result<(), String> {
+        self.verify_all()
+    }
+}
