@@ -14,7 +14,8 @@ use crate::ptx::Kernel;
 use crate::queue::{Event, Stream, Work};
 use crate::status::{self, Failure, Result, refusal, require, violation};
 
-/// A context, stream, event or other object. None is ever used twice, so a stale one is noticed.
+/// A context, stream, event or other object. None is used twice, so a stale one is noticed, except
+/// the numbers from `cuMemCreate`, which come back as a real driver's do.
 pub(crate) type Handle = u64;
 
 pub(crate) const DEVICES: usize = 2;
@@ -256,7 +257,7 @@ impl Driver {
             ("pinned", spans(&[Kind::Pinned, Kind::Registered])),
             ("mappings", spans(&[Kind::Mapped])),
             ("ranges", self.memory.ranges.len()),
-            ("handles", self.memory.backings.values().filter(|backing| backing.held).count()),
+            ("handles", self.memory.handles.len()),
             ("streams", streams - self.contexts.len()),
             ("events", self.events.len()),
             ("captures", self.captures.len()),

@@ -209,6 +209,11 @@ impl Controls {
         self.calls().get(call.trim_end_matches("_v2")).copied().unwrap_or(0)
     }
 
+    /// How often the host asked to wait: for a stream, an event or a context.
+    pub fn waits(&self) -> u64 {
+        self.calls().iter().filter(|(call, _)| call.ends_with("Synchronize")).map(|(_, n)| n).sum()
+    }
+
     /// How many calls there were in all.
     pub fn total_calls(&self) -> u64 {
         self.calls().values().sum()

@@ -52,9 +52,8 @@ impl Span {
 pub(crate) struct Backing {
     pub(crate) device: usize,
     pub(crate) size: u64,
-    /// The program holds its handle.
-    pub(crate) held: bool,
-    pub(crate) spans: u64,
+    /// Its spans, and one more while the program holds a handle to it.
+    users: u64,
     chunks: BTreeMap<u64, Vec<u8>>,
 }
 
@@ -64,14 +63,21 @@ pub(crate) struct Memory {
     /// The size of each reserved range of addresses.
     pub(crate) ranges: BTreeMap<u64, u64>,
     pub(crate) backings: BTreeMap<Handle, Backing>,
+    /// The backing behind each number that the program holds from `cuMemCreate`.
+    pub(crate) handles: BTreeMap<Handle, Handle>,
+    /// Released numbers. The latest comes back first, even while its old memory is still mapped.
+    spare_handles: Vec<Handle>,
     addresses_taken: u64,
 }
 
 /// Who touches memory.
 #[derive(Clone, Copy)]
 pub(crate) enum User {
-    /// A copy reaches the plain memory of any device.
-    Copy,
+    /// A copy or a fill in this context. It reaches the plain memory of any device, and mappings
+    /// that are open to its own.
+    Copy(Handle),
+    /// `cuMemcpyPeer`, which reaches each end from the device that it lies on.
+    PeerCopy,
     Kernel(Handle),
 }
 
@@ -111,21 +117,37 @@ impl Memory {
 }
 
 impl Driver {
-    pub(crate) fn new_backing(&mut self, device: usize, size: u64, held: bool) -> Result<Handle> {
+    fn new_backing(&mut self, device: usize, size: u64) -> Result<Handle> {
         if size > self.devices[device].free() {
             return Err(refusal(status::OUT_OF_MEMORY));
         }
         self.devices[device].used += size;
         let handle = self.new_handle();
-        let backing = Backing { device, size, held, spans: 0, chunks: BTreeMap::new() };
+        let backing = Backing { device, size, users: 0, chunks: BTreeMap::new() };
         self.memory.backings.insert(handle, backing);
         Ok(handle)
+    }
+
+    /// Physical memory with no address, and the number that the program knows it by.
+    pub(crate) fn create_handle(&mut self, device: usize, size: u64) -> Result<Handle> {
+        let backing = self.new_backing(device, size)?;
+        self.memory.backings.entry(backing).and_modify(|backing| backing.users += 1);
+        let handle = self.memory.spare_handles.pop().unwrap_or_else(|| self.new_handle());
+        self.memory.handles.insert(handle, backing);
+        Ok(handle)
+    }
+
+    pub(crate) fn release_handle(&mut self, handle: Handle) {
+        if let Some(backing) = self.memory.handles.remove(&handle) {
+            self.memory.spare_handles.push(handle);
+            self.drop_user(backing);
+        }
     }
 
     pub(crate) fn allocate(&mut self, context: Handle, kind: Kind, size: u64) -> Result<u64> {
         // 256 bytes is all the alignment that is promised, so give no more.
         let address = self.memory.take_addresses(size.saturating_add(256), 512)? + 256;
-        let backing = self.new_backing(self.device_of(context)?, size, false)?;
+        let backing = self.new_backing(self.device_of(context)?, size)?;
         self.insert_span(address, Span::new(kind, size, Some(context), backing));
         Ok(address)
     }
@@ -143,7 +165,7 @@ impl Driver {
     }
 
     pub(crate) fn insert_span(&mut self, address: u64, span: Span) {
-        self.memory.backings.entry(span.backing).and_modify(|backing| backing.spans += 1);
+        self.memory.backings.entry(span.backing).and_modify(|backing| backing.users += 1);
         self.memory.spans.insert(address, span);
     }
 
@@ -153,18 +175,16 @@ impl Driver {
             // SAFETY: `allocate_pinned` made it with this layout, and its span is now gone.
             unsafe { std::alloc::dealloc(address as *mut u8, layout) };
         }
-        self.memory.backings.entry(span.backing).and_modify(|backing| backing.spans -= 1);
-        self.collect(span.backing);
+        self.drop_user(span.backing);
     }
 
     /// Frees physical memory once it has neither a handle nor a mapping.
-    pub(crate) fn collect(&mut self, handle: Handle) {
-        if let Some(backing) = self.memory.backings.get(&handle)
-            && !backing.held
-            && backing.spans == 0
-        {
+    fn drop_user(&mut self, id: Handle) {
+        let Some(backing) = self.memory.backings.get_mut(&id) else { return };
+        backing.users -= 1;
+        if backing.users == 0 {
             self.devices[backing.device].used -= backing.size;
-            self.memory.backings.remove(&handle);
+            self.memory.backings.remove(&id);
         }
     }
 
@@ -183,7 +203,7 @@ impl Driver {
                 let rule = format!("{size} bytes at {start:#x}: nothing is mapped at {at:#x}");
                 return Err(violation(status::INVALID_VALUE, rule));
             };
-            require!(self.permits(user, &span, need), INVALID_VALUE, "no access right to {at:#x}");
+            require!(self.allows(user, &span, need), INVALID_VALUE, "no access right to {at:#x}");
             let length = (size - done).min(span.size - (at - base));
             done += length;
             let fits = done == size || span.kind == Kind::Mapped;
@@ -193,18 +213,34 @@ impl Driver {
         Ok(parts)
     }
 
-    fn permits(&self, user: User, span: &Span, need: u32) -> bool {
+    fn allows(&self, user: User, span: &Span, need: u32) -> bool {
         let Some(backing) = self.memory.backings.get(&span.backing) else { return true };
         let granted = |device: usize| span.access[device] & need == need;
-        match user {
-            User::Copy => span.kind != Kind::Mapped || granted(backing.device),
-            User::Kernel(context) => self.contexts.get(&context).is_some_and(|context| {
-                if span.kind == Kind::Mapped {
-                    return granted(context.device);
-                }
+        let context = |id| self.contexts.get(&id);
+        match (user, span.kind) {
+            (User::PeerCopy, Kind::Mapped) => granted(backing.device),
+            // Peer access does not open a mapping: only `cuMemSetAccess` does.
+            (User::Copy(id) | User::Kernel(id), Kind::Mapped) => {
+                context(id).is_some_and(|context| granted(context.device))
+            }
+            (User::Kernel(id), _) => context(id).is_some_and(|context| {
                 context.device == backing.device || context.peers.contains(&backing.device)
             }),
+            (User::Copy(_) | User::PeerCopy, _) => true,
         }
+    }
+
+    /// Refuses a copy whose ends share device memory, as two mappings of one handle may.
+    pub(crate) fn require_disjoint(&self, user: User, to: u64, from: u64, size: u64) -> Result {
+        let targets = self.resolve(user, to, size, READ_WRITE)?;
+        for (source, start, length) in self.resolve(user, from, size, READ)? {
+            let shared = targets.iter().any(|&(target, at, room)| {
+                target.backing == source.backing && at < start + length && start < at + room
+            });
+            let on_host = source.backing == 0;
+            require!(on_host || !shared, INVALID_VALUE, "{to:#x} and {from:#x} share memory");
+        }
+        Ok(())
     }
 
     pub(crate) fn read(&self, user: User, address: u64, size: u64) -> Result<Vec<u8>> {

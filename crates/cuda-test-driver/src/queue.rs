@@ -31,6 +31,7 @@ pub(crate) enum Work {
         to: Place,
         from: Place,
         size: u64,
+        user: User,
     },
     /// An upload whose source was read at the call.
     Staged {
@@ -52,7 +53,7 @@ impl Work {
         let meets = |at: u64, length: u64| at < start + size && start < at.saturating_add(length);
         match self {
             Self::Nothing | Self::Free(_) => false,
-            Self::Copy { to, from, size } => {
+            Self::Copy { to, from, size, .. } => {
                 [to, from].iter().any(|end| matches!(end, Place::Known(at) if meets(*at, *size)))
             }
             Self::Staged { to, bytes } => meets(*to, bytes.len() as u64),
@@ -203,21 +204,21 @@ impl Driver {
     fn execute(&mut self, context: Handle, work: Work) -> Result {
         match work {
             Work::Nothing => {}
-            Work::Copy { to, from, size } => {
+            Work::Copy { to, from, size, user } => {
                 let bytes = match from {
-                    Place::Known(from) => self.read(User::Copy, from, size)?,
+                    Place::Known(from) => self.read(user, from, size)?,
                     // SAFETY: whoever captured the copy keeps its source alive, as CUDA requires.
                     Place::Pageable(from) => unsafe { read_host(from, size) },
                 };
                 match to {
-                    Place::Known(to) => self.write(User::Copy, to, &bytes)?,
+                    Place::Known(to) => self.write(user, to, &bytes)?,
                     // SAFETY: the caller is still inside the call, or captured it as above.
                     Place::Pageable(to) => unsafe { write_host(to, &bytes) },
                 }
             }
-            Work::Staged { to, bytes } => self.write(User::Copy, to, &bytes)?,
+            Work::Staged { to, bytes } => self.write(User::Copy(context), to, &bytes)?,
             Work::Fill { to, pattern, count } => {
-                self.write(User::Copy, to, &pattern.repeat(count as usize))?;
+                self.write(User::Copy(context), to, &pattern.repeat(count as usize))?;
             }
             Work::Kernel(launch) => launch.run(self, User::Kernel(context))?,
             Work::Free(address) => self.remove_span(address),

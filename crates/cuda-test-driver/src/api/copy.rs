@@ -18,8 +18,20 @@ fn either(driver: &Driver, address: u64) -> Place {
 
 /// With no stream, this is the synchronous form, on the legacy stream.
 fn copy(driver: &mut Driver, to: Place, from: Place, size: u64, on: Option<Handle>) -> Result {
+    copy_as(User::Copy, driver, (to, from), size, on)
+}
+
+/// `user` is given the stream's context.
+fn copy_as(
+    user: fn(Handle) -> User,
+    driver: &mut Driver,
+    (to, from): (Place, Place),
+    size: u64,
+    on: Option<Handle>,
+) -> Result {
     driver.current()?;
     let stream = driver.stream(on.unwrap_or(0))?;
+    let user = user(driver.streams[&stream].context);
     if on.is_none() {
         driver.forbid_implicit_capture(stream)?;
         driver.forbid_unsafe_call()?;
@@ -30,9 +42,12 @@ fn copy(driver: &mut Driver, to: Place, from: Place, size: u64, on: Option<Handl
     let mut involves_host = false;
     for (end, need) in [(to, READ_WRITE), (from, READ)] {
         if let Known(address) = end {
-            driver.resolve(User::Copy, address, size, need)?;
+            driver.resolve(user, address, size, need)?;
         }
         involves_host |= matches!(end, Known(at) | Pageable(at) if at < FIRST_ADDRESS);
+    }
+    if let (Known(to), Known(from)) = (to, from) {
+        driver.require_disjoint(user, to, from, size)?;
     }
     let capturing = driver.capture_of(stream).is_some();
     if let (Known(to @ FIRST_ADDRESS..), Pageable(from), false) = (to, from, capturing) {
@@ -46,7 +61,7 @@ fn copy(driver: &mut Driver, to: Place, from: Place, size: u64, on: Option<Handl
         let bytes = unsafe { read_host(from, size) };
         return driver.submit(stream, Work::Staged { to, bytes }, None);
     }
-    driver.submit(stream, Work::Copy { to, from, size }, None)?;
+    driver.submit(stream, Work::Copy { to, from, size, user }, None)?;
     let pageable = matches!((to, from), (Pageable(_), _) | (_, Pageable(_)));
     if !capturing && (pageable || (on.is_none() && involves_host)) {
         driver.run_to(driver.tail(stream));
@@ -67,7 +82,8 @@ fn fill(driver: &mut Driver, to: u64, pattern: &[u8], count: u64, stream: Handle
     driver.current()?;
     let (stream, width) = (driver.stream(stream)?, pattern.len() as u64);
     require!(to.is_multiple_of(width), INVALID_VALUE, "{to:#x} is not aligned to {width} bytes");
-    driver.resolve(User::Copy, to, count.saturating_mul(width), READ_WRITE)?;
+    let user = User::Copy(driver.streams[&stream].context);
+    driver.resolve(user, to, count.saturating_mul(width), READ_WRITE)?;
     driver.submit(stream, Work::Fill { to, pattern: pattern.to_vec(), count }, None)
 }
 
@@ -105,13 +121,15 @@ export! {
     }
 
     fn cuMemcpyPeer(driver, to: u64, target: Handle, from: u64, source: Handle, size: u64) {
-        copy(driver, peer(driver, to, target)?, peer(driver, from, source)?, size, None)
+        let ends = (peer(driver, to, target)?, peer(driver, from, source)?);
+        copy_as(|_| User::PeerCopy, driver, ends, size, None)
     }
 
     fn cuMemcpyPeerAsync(
         driver, to: u64, target: Handle, from: u64, source: Handle, size: u64, stream: Handle,
     ) {
-        copy(driver, peer(driver, to, target)?, peer(driver, from, source)?, size, Some(stream))
+        let ends = (peer(driver, to, target)?, peer(driver, from, source)?);
+        copy_as(|_| User::PeerCopy, driver, ends, size, Some(stream))
     }
 
     fn cuMemsetD8_v2(driver, to: u64, value: u8, count: u64) {

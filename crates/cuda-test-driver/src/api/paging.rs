@@ -52,11 +52,11 @@ fn require_multiple(what: &str, value: u64, unit: u64) -> Result {
     Ok(())
 }
 
-/// The device and size of a handle that the program still holds.
-fn held(driver: &Driver, handle: Handle) -> Result<(usize, u64)> {
-    let backing = driver.memory.backings.get(&handle).filter(|backing| backing.held);
-    let backing = backing.ok_or_else(|| unknown("memory handle", handle))?;
-    driver.healthy(backing.device).map(|()| (backing.device, backing.size))
+/// The backing and size of a handle that the program still holds.
+fn held(driver: &Driver, handle: Handle) -> Result<(Handle, u64)> {
+    let id = *driver.memory.handles.get(&handle).ok_or_else(|| unknown("memory handle", handle))?;
+    let backing = &driver.memory.backings[&id];
+    driver.healthy(backing.device).map(|()| (id, backing.size))
 }
 
 fn is_unmapped(driver: &Driver, start: u64, size: u64) -> bool {
@@ -105,29 +105,28 @@ export! {
         let device = present(properties)?.device(driver)?;
         require_multiple("size", size, GRANULARITY)?;
         require!(flags == 0, INVALID_VALUE, "the flags must be zero");
-        out.set(driver.new_backing(device, size, true)?)
+        out.set(driver.create_handle(device, size)?)
     }
 
     fn cuMemRelease(driver, handle: Handle) {
         driver.forbid_unsafe_call()?;
         held(driver, handle)?;
-        driver.memory.backings.entry(handle).and_modify(|backing| backing.held = false);
-        driver.collect(handle);
+        driver.release_handle(handle);
         Ok(())
     }
 
     fn cuMemMap(driver, start: u64, size: u64, offset: u64, handle: Handle, flags: u64) {
         driver.forbid_unsafe_call()?;
-        let (_, available) = held(driver, handle)?;
+        let (backing, whole) = held(driver, handle)?;
         require!(offset == 0 && flags == 0, INVALID_VALUE, "the offset and flags must be zero");
         require_multiple("address", start, GRANULARITY)?;
         require_multiple("size", size, GRANULARITY)?;
-        require!(size <= available, INVALID_VALUE, "the handle has only {available} bytes");
+        require!(size == whole, INVALID_VALUE, "{size} bytes are not the whole handle of {whole}");
         let range = driver.memory.ranges.range(..=start).next_back();
         let reserved = range.is_some_and(|(at, length)| start.saturating_add(size) <= at + length);
         require!(reserved, INVALID_VALUE, "{size} bytes at {start:#x} are not in a reserved range");
         require!(is_unmapped(driver, start, size), INVALID_VALUE, "{start:#x} is already mapped");
-        driver.insert_span(start, Span::new(Kind::Mapped, size, None, handle));
+        driver.insert_span(start, Span::new(Kind::Mapped, size, None, backing));
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! Loading and running PTX.
 
-use cudarc::driver::{LaunchConfig, PushKernelArg};
+use cudarc::driver::{DevicePtr, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
 
 use super::*;
@@ -36,15 +36,21 @@ $done:
     ret;
 }";
 
-/// Runs the kernel over the first `count` of 1,500 twos.
-fn scale(rig: &Rig, count: u32) -> Option<Vec<f32>> {
-    let module = rig.context.load_module(Ptx::from_src(SCALE)).unwrap();
-    let (function, stream) = (module.load_function("scale").unwrap(), rig.stream());
-    let mut x = stream.clone_htod(&[2.0_f32; 1500]).unwrap();
+/// Queues the kernel over `count` floats at `x`, on the default stream.
+pub(crate) fn launch_scale(context: &Arc<CudaContext>, x: u64, count: u32) {
+    let module = context.load_module(Ptx::from_src(SCALE)).unwrap();
+    let (function, stream) = (module.load_function("scale").unwrap(), context.default_stream());
     let mut launch = stream.launch_builder(&function);
-    launch.arg(&mut x).arg(&-1.5_f32).arg(&count);
+    launch.arg(&x).arg(&-1.5_f32).arg(&count);
     // SAFETY: the arguments match, and the test driver checks every access.
     unsafe { launch.launch(LaunchConfig::for_num_elems(count)) }.unwrap();
+}
+
+/// Runs the kernel over the first `count` of 1,500 twos.
+fn scale(rig: &Rig, count: u32) -> Option<Vec<f32>> {
+    let stream = rig.stream();
+    let x = stream.clone_htod(&[2.0_f32; 1500]).unwrap();
+    launch_scale(&rig.context, x.device_ptr(&stream).0, count);
     stream.clone_dtoh(&x).ok()
 }
 

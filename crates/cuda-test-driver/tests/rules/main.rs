@@ -38,6 +38,7 @@ mod contexts;
 mod controls;
 mod kernels;
 mod memory;
+mod paging;
 mod streams;
 
 use std::ptr::null_mut;
