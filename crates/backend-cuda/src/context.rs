@@ -7,10 +7,10 @@ use std::{process, ptr};
 
 use cudarc::driver::sys::{CUcontext, CUevent, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{Error, Result};
 
 use crate::driver::{NOT_READY, call, check, code, cudarc_error};
-use crate::held;
 
 const CAPTURE_MODE_RELAXED: u32 = 2;
 const EVENT_DISABLE_TIMING: u32 = 2;
@@ -78,11 +78,11 @@ impl Context {
     }
 
     pub(crate) fn has_spare_event(&self) -> bool {
-        !held(self.spare_events.lock()).is_empty()
+        !lock(&self.spare_events).is_empty()
     }
 
     pub(crate) fn event(self: &Arc<Self>, _: &Entered) -> Result<Event> {
-        let mut raw = held(self.spare_events.lock()).pop().unwrap_or(ptr::null_mut());
+        let mut raw = lock(&self.spare_events).pop().unwrap_or(ptr::null_mut());
         if raw.is_null() {
             // SAFETY: the pointer is to a local.
             unsafe { call!(cuEventCreate(&mut raw, EVENT_DISABLE_TIMING)) }?;
@@ -95,7 +95,7 @@ impl Drop for Context {
     fn drop(&mut self) {
         // With no driver to talk to, the context is leaked: cudarc's drop would call it.
         let Ok(mut entered) = self.enter() else { return };
-        for event in held(self.spare_events.get_mut()).drain(..) {
+        for event in lock(&self.spare_events).drain(..) {
             // SAFETY: the event is ours alone, and the driver lets a pending one be destroyed.
             let _ = unsafe { call!(cuEventDestroy_v2(event)) };
         }
@@ -193,6 +193,6 @@ impl Deref for Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        held(self.context.spare_events.lock()).push(self.raw);
+        lock(&self.context.spare_events).push(self.raw);
     }
 }

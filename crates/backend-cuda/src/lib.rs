@@ -49,7 +49,7 @@ pub mod handles {
 
 use std::sync::{LockResult, PoisonError};
 
-/// Takes a lock without poisoning: no user code runs under ours, so none is left half-done.
+/// Takes an `RwLock` without poisoning: no user code runs under ours, so none is left half-done.
 fn held<G>(lock: LockResult<G>) -> G {
     lock.unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 use bytemuck::Pod;
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{CudaStream, DeviceSlice, DriverError, LaunchArgs, PushKernelArg, SyncOnDrop};
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{Error, Result, Span, SpanMut, Stream};
 
 use crate::device::streams_of;
-use crate::held;
 use crate::streams::Streams;
 use crate::timeline::Loan;
 
@@ -80,7 +80,7 @@ impl<T> Target<'_, T> {
     fn keep_open(&self, stream: &CudaStream) -> Option<Stream> {
         let id = self.streams.find(stream)?;
         if id != self.own.id {
-            let mut others = held(self.others.lock());
+            let mut others = lock(&self.others);
             if others.iter().all(|loan| loan.id != id) {
                 others.push(self.streams.lend(id)?);
             }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, RwLock};
 use std::thread::{self, ThreadId};
 
 use cudarc::driver::sys::CUstream;
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{Error, Result, Stream};
 
 use crate::context::{Context, Entered, Event};
@@ -92,7 +93,7 @@ impl Timeline {
     pub(crate) fn record(&self, context: &Arc<Context>, entered: &Entered) -> Result<Option<u64>> {
         match &*held(self.native.read()) {
             Some(native) => self.push(context, entered, native.raw()).map(Some),
-            None => Ok(held(self.events.lock()).queue.back().map(|&(value, _)| value)),
+            None => Ok(lock(&self.events).queue.back().map(|&(value, _)| value)),
         }
     }
 
@@ -100,7 +101,7 @@ impl Timeline {
         if is_capturing(entered, native)? {
             return Err(Error::Recording(self.id));
         }
-        let mut events = held(self.events.lock());
+        let mut events = lock(&self.events);
         if !context.has_spare_event() {
             events.retire(entered)?;
         }
@@ -124,7 +125,7 @@ impl Timeline {
     /// The event that stands for `value`, with its own value, unless that is known to have passed.
     /// It is not recorded again while the caller holds it.
     pub(crate) fn event(&self, value: u64) -> Result<Option<(u64, Arc<Event>)>> {
-        let events = held(self.events.lock());
+        let events = lock(&self.events);
         if value <= events.passed {
             return Ok(None);
         }
@@ -134,13 +135,13 @@ impl Timeline {
     }
 
     pub(crate) fn pass(&self, value: u64) {
-        held(self.events.lock()).pass(value);
+        lock(&self.events).pass(value);
     }
 
     /// Keeps it open, unless it is closed already.
     pub(crate) fn lend(&self) -> Option<Loan> {
         let native = held(self.native.read());
-        native.as_ref().map(|_| Loan { id: self.id, _share: held(self.loans.lock()).clone() })
+        native.as_ref().map(|_| Loan { id: self.id, _share: lock(&self.loans).clone() })
     }
 
     /// Whether it should close now: it was asked to, or its user has dropped it. Never blocks.
@@ -164,7 +165,7 @@ impl Timeline {
     ) -> Result<Option<Native>> {
         self.closing.store(true, Ordering::Relaxed);
         let mut native = held(self.native.write());
-        if Arc::get_mut(&mut *held(self.loans.lock())).is_none() {
+        if Arc::get_mut(&mut *lock(&self.loans)).is_none() {
             return Err(Error::Recording(self.id));
         }
         if let Some(native) = &*native {
@@ -176,31 +177,31 @@ impl Timeline {
     /// Whether it is closed, and all its fences are known to have passed.
     pub(crate) fn is_finished(&self) -> bool {
         self.native.try_read().is_ok_and(|native| native.is_none())
-            && held(self.events.lock()).queue.is_empty()
+            && lock(&self.events).queue.is_empty()
     }
 
     pub(crate) fn retire(&self, entered: &Entered) -> Result<()> {
-        held(self.events.lock()).retire(entered)
+        lock(&self.events).retire(entered)
     }
 
     pub(crate) fn begin_graph(&self) {
         let thread = thread::current().id();
-        *held(self.recorder.lock()) = Some(Recorder { thread, peers: Vec::new() });
+        *lock(&self.recorder) = Some(Recorder { thread, peers: Vec::new() });
     }
 
     /// Gives the other streams whose blocks the graph uses.
     pub(crate) fn end_graph(&self) -> Vec<Stream> {
-        held(self.recorder.lock()).take().map(|recorder| recorder.peers).unwrap_or_default()
+        lock(&self.recorder).take().map(|recorder| recorder.peers).unwrap_or_default()
     }
 
     pub(crate) fn is_recorded_by_this_thread(&self) -> bool {
-        let thread = held(self.recorder.lock()).as_ref().map(|recorder| recorder.thread);
+        let thread = lock(&self.recorder).as_ref().map(|recorder| recorder.thread);
         thread.is_some_and(|thread| thread == thread::current().id())
     }
 
     /// Notes, if a graph is being recorded here, that it uses blocks of `peer`.
     pub(crate) fn note_peer(&self, peer: Stream) {
-        if let Some(Recorder { peers, .. }) = &mut *held(self.recorder.lock())
+        if let Some(Recorder { peers, .. }) = &mut *lock(&self.recorder)
             && peer != self.id
             && !peers.contains(&peer)
         {

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use ash::vk;
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{
     Backend, Error, Facts, Fence, Location, MemoryKind, Region, Result, Reuse, Span, Stream,
 };
@@ -18,7 +19,7 @@ use crate::memory_type::MemoryType;
 use crate::queue::Queue;
 use crate::staging::{self, OWN_ALLOCATIONS, Staging};
 use crate::submission::Submissions;
-use crate::{Builder, Submission, Usage, lock};
+use crate::{Builder, Submission, Usage};
 
 /// Memory of a Vulkan device, for one [`Usage`].
 ///

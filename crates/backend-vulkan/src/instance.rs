@@ -1,10 +1,10 @@
 //! The loader, an instance with or without validation, and the devices that it can use.
 
 use std::ffi::{CStr, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use ash::{ext, khr, vk};
+use millpond_alloc_core::internal::contain;
 use millpond_alloc_core::{Error, Result};
 
 use crate::failed;
@@ -158,8 +158,7 @@ unsafe extern "system" fn relay(
         (&*listener.cast::<Listener>(), texts)
     };
     let message = texts.map(|text| text.unwrap_or_default().to_string_lossy()).join(": ");
-    // A panic must not unwind into the driver. Its hook has already reported it, and what was
-    // thrown is leaked, since its own drop may panic too.
-    std::mem::forget(catch_unwind(AssertUnwindSafe(|| listener(&message))));
+    // A panic must not unwind into the driver. Its hook has already reported it.
+    contain(|| listener(&message));
     vk::FALSE
 }

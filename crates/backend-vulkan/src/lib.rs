@@ -36,15 +36,8 @@ pub use device::Vulkan;
 pub use memory_type::Usage;
 pub use submission::{Binding, Submission};
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use ash::vk;
 use millpond_alloc_core::Error;
-
-/// Locks without poisoning: what a lock guards is whole whenever a user's code runs.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Turns the status of a failed `call` into an error.
 fn failed(call: &'static str) -> impl Fn(vk::Result) -> Error {

@@ -4,14 +4,15 @@
 //! of two submits, so a full barrier stands on both sides of all work.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, ThreadId};
 
 use ash::vk;
+use millpond_alloc_core::internal::{Locked, lock};
 use millpond_alloc_core::{Error, Result, Stream};
 
+use crate::failed;
 use crate::gpu::Gpu;
-use crate::{failed, lock};
 
 /// A batch is submitted at this many commands, so that the device does not sit idle.
 const BATCH_COMMANDS: u32 = 256;
@@ -237,7 +238,7 @@ impl Queue {
         if ours { Err(Error::Recording(Stream::DEFAULT)) } else { Ok(()) }
     }
 
-    fn state(&self) -> Result<MutexGuard<'_, State>> {
+    fn state(&self) -> Result<Locked<'_, State>> {
         self.check_not_lent().map(|()| lock(&self.state))
     }
 

@@ -4,12 +4,13 @@ use std::sync::{Arc, Mutex};
 
 use ash::vk;
 use millpond_alloc_core::Result;
+use millpond_alloc_core::internal::lock;
 
+use crate::Usage;
 use crate::buffer::Buffer;
 use crate::gpu::Gpu;
 use crate::memory_type::MemoryType;
 use crate::queue::Queue;
-use crate::{Usage, lock};
 
 /// Allocations that regions must leave free: one for each of [`Staging`]'s buffers.
 pub(crate) const OWN_ALLOCATIONS: u64 = 3;

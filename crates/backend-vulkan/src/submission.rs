@@ -5,11 +5,12 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use ash::vk;
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{Error, Fence, Result, Span, SpanMut, Stream};
 
+use crate::Vulkan;
 use crate::device::Shared;
 use crate::queue::{Point, Queue};
-use crate::{Vulkan, lock};
 
 /// Your commands, from their recording to their submit.
 ///

@@ -6,8 +6,9 @@
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{Error, Fence, Result, Stream};
 
 use crate::gpu::Gpu;
@@ -78,10 +79,6 @@ impl Drop for Reserved<'_> {
     fn drop(&mut self) {
         lock(self.state).staged -= self.bytes;
     }
-}
-
-fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Timeline {

@@ -8,6 +8,7 @@ use std::sync::{Mutex, RwLock};
 use millpond::cuda::Cuda;
 use millpond::kit::AddressTable;
 use millpond::{Device, Error, Pool, Request, Result, Stream};
+use millpond_alloc_core::internal::lock;
 
 use crate::held;
 use crate::streams::{Handle, Streams};
@@ -73,10 +74,10 @@ impl Gpu {
 
     pub(crate) fn free(&self, pointer: *mut c_void) -> Result<()> {
         let address = pointer.addr() as u64;
-        let guests = held(self.guests.lock()).get(&address).cloned();
+        let guests = lock(&self.guests).get(&address).cloned();
         if let Some(guests) = guests {
             guests.iter().try_for_each(|&(gpu, stream)| gpu.device.synchronize(stream))?;
-            held(self.guests.lock()).remove(&address);
+            lock(&self.guests).remove(&address);
         }
         Ok(self.pool.deallocate(self.blocks.remove(address).ok_or_else(|| unknown(pointer))?)?)
     }
@@ -89,7 +90,7 @@ impl Gpu {
         }
         for gpu in Self::opened() {
             let Some(stream) = gpu.number(handle)? else { continue };
-            let mut guests = held(self.guests.lock());
+            let mut guests = lock(&self.guests);
             let guests = guests.entry(address).or_default();
             if !guests.iter().any(|&(other, known)| ptr::eq(other, gpu) && known == stream) {
                 guests.push((gpu, stream));

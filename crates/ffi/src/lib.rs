@@ -9,7 +9,7 @@ mod streams;
 
 use std::sync::{LockResult, PoisonError};
 
-/// Takes a lock without poisoning: each change under ours is a single insertion or removal.
+/// Takes an `RwLock` without poisoning: each change under ours is a single insertion or removal.
 fn held<G>(lock: LockResult<G>) -> G {
     lock.unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Deref;
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use millpond_alloc_core::internal::{Locked, lock};
 use millpond_alloc_core::{Backend, Error, Result, ToBackend};
 use millpond_alloc_pool::Pool;
 
@@ -13,9 +14,9 @@ use crate::Settings;
 use crate::kinds::{self, KINDS, Kind};
 
 /// The real devices that were opened, by kind and index. They stay open until the process ends.
-fn opened() -> MutexGuard<'static, BTreeMap<(&'static str, usize), Device>> {
+fn opened() -> Locked<'static, BTreeMap<(&'static str, usize), Device>> {
     static OPENED: Mutex<BTreeMap<(&str, usize), Device>> = Mutex::new(BTreeMap::new());
-    OPENED.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&OPENED)
 }
 
 /// An open device. Clones share it, and it derefs to its [`Backend`].
@@ -103,7 +104,7 @@ impl Device {
         }
         // A second pool, made by a racing thread and dropped, would leave a recording behind.
         static MAKING: Mutex<()> = Mutex::new(());
-        let _making = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
+        let _making = lock(&MAKING);
         if let Some(pool) = self.0.default_pool.get() {
             return Ok(pool);
         }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::{env, io};
 
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_pool::Pool;
 use millpond_alloc_trace::Recorder;
 use millpond_file::tagged;
@@ -52,7 +53,7 @@ fn rank() -> Option<u64> {
 fn for_pool(path: &Path, device: &str) -> PathBuf {
     static CLAIMED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
     let device = device.replace(':', "");
-    let mut claimed = CLAIMED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut claimed = lock(&CLAIMED);
     let mut names = (0..).map(|count| match count {
         0 => path.to_owned(),
         1 => tagged(path, &device),

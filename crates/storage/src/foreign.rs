@@ -3,8 +3,9 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
+use millpond_alloc_core::internal::{contain, lock};
 use millpond_alloc_core::{
     Allocator, Backend, Block, DType, Element, Error, ForeignBlock, Owner, Region, Request, Result,
     SIMD_ALIGN, Stats, Stream, ToBackend,
@@ -12,7 +13,7 @@ use millpond_alloc_core::{
 
 use crate::Storage;
 use crate::heap::heap;
-use crate::memory::{Memory, Origin, contain};
+use crate::memory::{Memory, Origin};
 
 /// Someone else's memory, described for [`Storage::from_foreign`]. It starts as borrowed,
 /// writable, and on the default stream.
@@ -160,7 +161,7 @@ unsafe impl Allocator for Keeper {
                 idle &= matches!(waited, Ok(()) | Err(Error::DeviceLost(_)));
             }
         }
-        let kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let kept = lock(&self.kept).take();
         if let Some(mut kept) = kept.filter(|_| idle).map(ManuallyDrop::into_inner) {
             contain(|| kept.deleter.take().map_or((), |deleter| deleter()));
             contain(|| drop(kept));

@@ -1,7 +1,6 @@
 //! A block with its allocator: what all handles to one storage share.
 
 use std::mem::ManuallyDrop;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use millpond_alloc_core::{Allocator, Block, Direct};
@@ -49,10 +48,4 @@ impl Drop for Memory {
         // An allocator refuses only blocks that are not its own.
         let _ = self.allocator.deallocate(block);
     }
-}
-
-/// Runs user code inside a drop or under a C caller, where a panic could abort the process.
-pub(crate) fn contain(work: impl FnOnce()) {
-    // What was thrown is leaked, since its own drop may panic too.
-    std::mem::forget(catch_unwind(AssertUnwindSafe(work)));
 }

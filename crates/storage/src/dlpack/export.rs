@@ -2,13 +2,13 @@
 
 use std::ptr::{self, NonNull};
 
+use millpond_alloc_core::internal::contain;
 use millpond_alloc_core::{Error, Result, Stream, shape_len};
 
 use super::abi::{self, ElementType, Layout, Managed, Place};
 use super::{Refused, Tensor, check_stream};
 use crate::Storage;
 use crate::hold::Claim;
-use crate::memory::contain;
 
 /// The tensor, first so that its address is the whole's, and all that it points to.
 #[repr(C)]
