@@ -3,17 +3,20 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use millpond_alloc_core::internal::{contain, lock};
 use millpond_alloc_core::{
     Allocator, Backend, Block, DType, Element, Error, ForeignBlock, Owner, Region, Request, Result,
     SIMD_ALIGN, Stats, Stream, ToBackend,
 };
+use millpond_backend_cpu::Heap;
 
 use crate::Storage;
-use crate::heap::heap;
 use crate::memory::{Memory, Origin};
+
+/// The device of host memory that came from no pool, and of copies made from it.
+static HEAP: LazyLock<Arc<Heap>> = LazyLock::new(|| Arc::new(Heap::aligned()));
 
 /// Someone else's memory, described for [`Storage::from_foreign`]. It starts as borrowed,
 /// writable, and on the default stream.
@@ -29,7 +32,7 @@ pub struct ForeignMemory {
 impl ForeignMemory {
     /// `size` bytes of host memory.
     pub fn host(start: NonNull<u8>, size: usize) -> Self {
-        Self::region(heap(), Region::new(size as u64, ()).with_host(start))
+        Self::region(&*HEAP, Region::new(size as u64, ()).with_host(start))
     }
 
     /// All of `region`, on any device. The region is never released, but dropped when the deleter

@@ -30,7 +30,6 @@ mod descriptor;
 pub mod dlpack;
 mod foreign;
 mod growable;
-mod heap;
 pub mod hold;
 mod memory;
 mod outputs;
