@@ -8,7 +8,7 @@ use dlpark::ffi::{DLManagedTensorVersioned, DLTensor};
 use dlpark::metadata::Fixed;
 use dlpark::{DlpackFlags, versioned::Dlpack};
 use millpond_alloc_core::{
-    Allocator, Backend, DType, Direct, Error, Facts, Fence, MemoryKind, NullDevice, Region, Stream,
+    Allocator, Backend, DType, Direct, Error, Facts, MemoryKind, NullDevice, Region, Stream,
 };
 use millpond_backend_cpu::open as cpu;
 use millpond_storage::Storage;
@@ -204,43 +204,40 @@ fn a_refused_import_gives_the_tensor_back_to_be_deleted_once() -> Outcome {
 
 /// A null device that DLPack takes for a GPU.
 #[derive(Debug)]
-struct Gpu(Arc<NullDevice>, Facts);
+struct Gpu {
+    null: Arc<NullDevice>,
+    facts: Facts,
+}
 
 impl Gpu {
     fn open() -> Outcome<Arc<Self>> {
         let null = NullDevice::builder().manual_fences().build()?;
-        Ok(Arc::new(Self(null, Facts::new("cuda:0", MemoryKind::Device, 256))))
+        Ok(Arc::new(Self { null, facts: Facts::new("cuda:0", MemoryKind::Device, 256) }))
     }
 }
 
-// SAFETY: its regions and fences are the null device's, and it makes no transfer.
+// SAFETY: its regions, transfers and fences are the null device's.
 unsafe impl Backend for Gpu {
     fn facts(&self) -> &Facts {
-        &self.1
+        &self.facts
     }
 
     fn acquire(&self, size: u64, align: u64) -> Result<Region, Error> {
-        self.0.acquire(size, align)
+        self.null.acquire(size, align)
     }
 
     unsafe fn release(&self, region: Region) {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.release(region) };
+        unsafe { self.null.release(region) };
     }
 
-    fn record(&self, stream: Stream) -> Result<Option<Fence>, Error> {
-        self.0.record(stream)
-    }
-
-    fn wait(&self, fence: Fence) -> Result<(), Error> {
-        self.0.wait(fence)
-    }
+    millpond_alloc_core::forward_backend!(null);
 }
 
 #[test]
 fn our_own_export_is_followed_by_whichever_stream_imports_it() -> Outcome {
     let (gpu, twin) = (Gpu::open()?, Gpu::open()?);
-    let (ready, other) = (gpu.0.create_stream()?, gpu.0.create_stream()?);
+    let (ready, other) = (gpu.null.create_stream()?, gpu.null.create_stream()?);
     for (device, stream, waits) in [(&gpu, ready, false), (&gpu, other, true), (&twin, ready, true)]
     {
         // SAFETY: no element is read.
@@ -248,7 +245,7 @@ fn our_own_export_is_followed_by_whichever_stream_imports_it() -> Outcome {
         let tensor = storage.into_dlpack(&[4], ready)?;
         let queued = gpu.record(ready)?.ok_or("no fence")?;
         let _imported = Storage::from_dlpack(tensor, device, stream)?;
-        assert_eq!(gpu.0.poll(queued)?, waits);
+        assert_eq!(gpu.null.poll(queued)?, waits);
     }
     Ok(())
 }
