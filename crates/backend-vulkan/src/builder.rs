@@ -52,12 +52,6 @@ impl Adopted {
         let (instance, device) = (instance.clone(), device.clone());
         Self { instance, physical, device, family, queue, addresses: false }
     }
-
-    /// Says that the device has `bufferDeviceAddress` on, so that bindings get addresses.
-    #[must_use]
-    pub fn with_addresses(self) -> Self {
-        Self { addresses: true, ..self }
-    }
 }
 
 impl Builder {

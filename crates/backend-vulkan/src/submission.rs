@@ -37,7 +37,8 @@ pub struct Binding {
     pub offset: u64,
     /// Its length in bytes.
     pub range: u64,
-    /// Its address for shaders, if it is not empty and the device has `bufferDeviceAddress` on.
+    /// Its address for shaders, unless it is empty, or the device is adopted or lacks
+    /// `bufferDeviceAddress`.
     pub address: Option<vk::DeviceAddress>,
     offset_alignment: u64,
     max_range: u64,
