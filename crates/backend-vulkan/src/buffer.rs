@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering;
 use ash::vk;
 use millpond_alloc_core::{Error, Result};
 
-use crate::failed;
 use crate::gpu::Gpu;
 use crate::memory_type::MemoryType;
+use crate::status::failed;
 
 /// Whoever drops it has first waited for the work that uses it.
 pub(crate) struct Buffer {

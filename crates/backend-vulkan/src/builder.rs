@@ -6,10 +6,11 @@ use std::sync::Arc;
 use ash::{khr, vk};
 use millpond_alloc_core::{Error, Result};
 
-use crate::gpu::Gpu;
+use crate::device::Vulkan;
+use crate::gpu::{Adopted, Gpu, Settings};
 use crate::instance::{Instance, Listener, lists, no_driver};
 use crate::staging::OWN_ALLOCATIONS;
-use crate::{Vulkan, failed};
+use crate::status::failed;
 
 const LEAST_STAGING: u64 = 4096;
 
@@ -21,41 +22,25 @@ pub struct Builder {
     listener: Option<Listener>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Settings {
-    pub(crate) staging: u64,
-    pub(crate) max_allocations: u32,
-    pub(crate) force_staging: bool,
-    pub(crate) force_non_coherent: bool,
-}
+impl Vulkan {
+    /// How many devices have Vulkan 1.2 and a compute queue.
+    pub fn count() -> Result<usize> {
+        Ok(Instance::new(None)?.devices()?.len())
+    }
 
-/// A device of yours, for [`Builder::adopt`].
-#[derive(Clone)]
-pub struct Adopted {
-    pub(crate) instance: ash::Instance,
-    pub(crate) physical: vk::PhysicalDevice,
-    pub(crate) device: ash::Device,
-    pub(crate) family: u32,
-    pub(crate) queue: vk::Queue,
-    pub(crate) addresses: bool,
-}
+    /// Opens a device with the default settings: see [`Builder::open`].
+    pub fn open(index: usize) -> Result<Arc<Self>> {
+        Self::builder().open(index)
+    }
 
-impl Adopted {
-    /// Names a device, and its `queue` of the queue family `family`.
-    pub fn new(
-        instance: &ash::Instance,
-        physical: vk::PhysicalDevice,
-        device: &ash::Device,
-        family: u32,
-        queue: vk::Queue,
-    ) -> Self {
-        let (instance, device) = (instance.clone(), device.clone());
-        Self { instance, physical, device, family, queue, addresses: false }
+    /// Settings to open or adopt a device with.
+    pub fn builder() -> Builder {
+        Builder::new()
     }
 }
 
 impl Builder {
-    pub(crate) fn new() -> Self {
+    fn new() -> Self {
         let settings = Settings {
             staging: 16 << 20,
             max_allocations: u32::MAX,
@@ -183,11 +168,5 @@ fn create_device(
 impl fmt::Debug for Builder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder").field("settings", &self.settings).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Adopted {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Adopted").field("device", &self.device.handle()).finish_non_exhaustive()
     }
 }

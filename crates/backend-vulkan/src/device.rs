@@ -14,16 +14,15 @@ use millpond_alloc_core::{
 
 use crate::buffer::Buffer;
 use crate::gpu::Gpu;
-use crate::instance::Instance;
-use crate::memory_type::MemoryType;
+use crate::memory_type::{MemoryType, Usage};
 use crate::queue::Queue;
 use crate::staging::{self, OWN_ALLOCATIONS, Staging};
-use crate::submission::Submissions;
-use crate::{Builder, Submission, Usage};
+use crate::streams::Streams;
 
 /// Memory of a Vulkan device, for one [`Usage`].
 ///
-/// Its transfers run on the default stream. The only other streams are [`Submission`]s.
+/// Its transfers run on the default stream. The only other streams are
+/// [`Submission`](crate::Submission)s.
 pub struct Vulkan {
     pub(crate) shared: Arc<Shared>,
     facts: Facts,
@@ -35,7 +34,7 @@ pub(crate) struct Shared {
     /// First, so that dropping it waits for the work that uses the staging buffers.
     pub(crate) queue: Queue,
     pub(crate) staging: Staging,
-    pub(crate) submissions: Submissions,
+    pub(crate) streams: Streams,
     pub(crate) gpu: Arc<Gpu>,
     /// How many regions exist. Held from the check of the budget until the memory is taken.
     regions: Mutex<u64>,
@@ -49,21 +48,6 @@ struct Native {
 }
 
 impl Vulkan {
-    /// How many devices have Vulkan 1.2 and a compute queue.
-    pub fn count() -> Result<usize> {
-        Ok(Instance::new(None)?.devices()?.len())
-    }
-
-    /// Opens a device with the default settings: see [`Builder::open`].
-    pub fn open(index: usize) -> Result<Arc<Self>> {
-        Self::builder().open(index)
-    }
-
-    /// Settings to open or adopt a device with.
-    pub fn builder() -> Builder {
-        Builder::new()
-    }
-
     /// The Vulkan device behind `backend`, or an error if it is of another kind.
     pub fn of(backend: &dyn Backend) -> Result<&Self> {
         (backend as &dyn Any).downcast_ref().ok_or_else(|| {
@@ -74,11 +58,6 @@ impl Vulkan {
     /// A back end for other memory of this device, which shares its queue and its submissions.
     pub fn memory(&self, usage: Usage) -> Result<Arc<Self>> {
         Self::with_usage(self.shared.clone(), usage)
-    }
-
-    /// Starts a submission of your own commands.
-    pub fn submission(&self) -> Submission {
-        Submission::new(self.shared.clone())
     }
 
     /// The instance.
@@ -110,8 +89,8 @@ impl Vulkan {
     pub(crate) fn start(gpu: Gpu) -> Result<Arc<Self>> {
         let gpu = Arc::new(gpu);
         let (queue, staging) = (Queue::new(&gpu)?, Staging::new(&gpu));
-        let (submissions, regions) = Default::default();
-        let shared = Shared { queue, staging, submissions, gpu, regions };
+        let (streams, regions) = Default::default();
+        let shared = Shared { queue, staging, streams, gpu, regions };
         Self::with_usage(Arc::new(shared), Usage::Device)
     }
 
@@ -174,7 +153,7 @@ impl Vulkan {
     fn value(&self, fence: Fence) -> Option<u64> {
         match fence.stream() {
             Stream::DEFAULT => Some(fence.value()),
-            stream => self.shared.submissions.value(stream),
+            stream => self.shared.streams.value(stream),
         }
     }
 
@@ -316,18 +295,14 @@ unsafe impl Backend for Vulkan {
 
     fn is_finished(&self, stream: Stream) -> bool {
         stream != Stream::DEFAULT
-            && self
-                .shared
-                .submissions
-                .value(stream)
-                .is_some_and(|v| self.shared.queue.has_passed(v))
+            && self.shared.streams.value(stream).is_some_and(|v| self.shared.queue.has_passed(v))
     }
 
     // Every free of mapped memory comes here, so the default stream costs no driver call.
     fn record(&self, stream: Stream) -> Result<Option<Fence>> {
         Ok(match stream {
             Stream::DEFAULT => self.shared.queue.tail().map(|value| Fence::new(stream, value)),
-            _ => (!self.is_finished(stream)).then(|| Submissions::fence(stream)),
+            _ => (!self.is_finished(stream)).then(|| Streams::fence(stream)),
         })
     }
 

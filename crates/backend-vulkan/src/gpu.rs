@@ -1,13 +1,52 @@
 //! A logical device: its handles, its limits, and what has been taken from its heaps.
 
+use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ash::{ext, vk};
 use millpond_alloc_core::{Result, SIMD_ALIGN};
 
-use crate::builder::Settings;
 use crate::instance::{Instance, lists};
-use crate::{Adopted, failed};
+use crate::status::failed;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub(crate) staging: u64,
+    pub(crate) max_allocations: u32,
+    pub(crate) force_staging: bool,
+    pub(crate) force_non_coherent: bool,
+}
+
+/// A device of yours, for [`Builder::adopt`](crate::Builder::adopt).
+#[derive(Clone)]
+pub struct Adopted {
+    pub(crate) instance: ash::Instance,
+    pub(crate) physical: vk::PhysicalDevice,
+    pub(crate) device: ash::Device,
+    pub(crate) family: u32,
+    pub(crate) queue: vk::Queue,
+    pub(crate) addresses: bool,
+}
+
+impl Adopted {
+    /// Names a device, and its `queue` of the queue family `family`.
+    pub fn new(
+        instance: &ash::Instance,
+        physical: vk::PhysicalDevice,
+        device: &ash::Device,
+        family: u32,
+        queue: vk::Queue,
+    ) -> Self {
+        let (instance, device) = (instance.clone(), device.clone());
+        Self { instance, physical, device, family, queue, addresses: false }
+    }
+}
+
+impl fmt::Debug for Adopted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Adopted").field("device", &self.device.handle()).finish_non_exhaustive()
+    }
+}
 
 pub(crate) struct Gpu {
     pub(crate) name: String,

@@ -7,7 +7,7 @@ use ash::{ext, khr, vk};
 use millpond_alloc_core::internal::contain;
 use millpond_alloc_core::{Error, Result};
 
-use crate::failed;
+use crate::status::failed;
 
 const VALIDATION_LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
 

@@ -20,6 +20,8 @@
 //! # Ok(())
 //! ```
 
+// Imports run one way. Each module uses only those after it here: builder, submission, device,
+// streams, staging, queue, buffer, memory_type, gpu, instance, status.
 mod buffer;
 mod builder;
 mod device;
@@ -28,21 +30,13 @@ mod instance;
 mod memory_type;
 mod queue;
 mod staging;
+mod status;
+mod streams;
 mod submission;
 
 pub use ash;
-pub use builder::{Adopted, Builder};
+pub use builder::Builder;
 pub use device::Vulkan;
+pub use gpu::Adopted;
 pub use memory_type::Usage;
 pub use submission::{Binding, Submission};
-
-use ash::vk;
-use millpond_alloc_core::Error;
-
-/// Turns the status of a failed `call` into an error.
-fn failed(call: &'static str) -> impl Fn(vk::Result) -> Error {
-    move |status| match status {
-        vk::Result::ERROR_DEVICE_LOST => Error::DeviceLost(format!("{call} gave {status:?}")),
-        _ => Error::Device(format!("{call} gave {status:?}")),
-    }
-}

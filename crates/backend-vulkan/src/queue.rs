@@ -11,8 +11,8 @@ use ash::vk;
 use millpond_alloc_core::internal::{Locked, lock};
 use millpond_alloc_core::{Error, Result, Stream};
 
-use crate::failed;
 use crate::gpu::Gpu;
+use crate::status::failed;
 
 /// A batch is submitted at this many commands, so that the device does not sit idle.
 const BATCH_COMMANDS: u32 = 256;

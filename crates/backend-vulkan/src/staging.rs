@@ -6,10 +6,9 @@ use ash::vk;
 use millpond_alloc_core::Result;
 use millpond_alloc_core::internal::lock;
 
-use crate::Usage;
 use crate::buffer::Buffer;
 use crate::gpu::Gpu;
-use crate::memory_type::MemoryType;
+use crate::memory_type::{MemoryType, Usage};
 use crate::queue::Queue;
 
 /// Allocations that regions must leave free: one for each of [`Staging`]'s buffers.

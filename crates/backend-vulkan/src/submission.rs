@@ -1,16 +1,14 @@
 //! A user's commands as a short-lived stream, and the bindings that they use.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ash::vk;
-use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{Error, Fence, Result, Span, SpanMut, Stream};
 
-use crate::Vulkan;
-use crate::device::Shared;
-use crate::queue::{Point, Queue};
+use crate::device::{Shared, Vulkan};
+use crate::queue::Point;
+use crate::streams::Streams;
 
 /// Your commands, from their recording to their submit.
 ///
@@ -65,9 +63,16 @@ impl Binding {
     }
 }
 
+impl Vulkan {
+    /// Starts a submission of your own commands.
+    pub fn submission(&self) -> Submission {
+        Submission::new(self.shared.clone())
+    }
+}
+
 impl Submission {
-    pub(crate) fn new(shared: Arc<Shared>) -> Self {
-        let stream = shared.submissions.open(&shared.queue);
+    fn new(shared: Arc<Shared>) -> Self {
+        let stream = shared.streams.open(&shared.queue);
         Self { shared, stream, waits: Vec::new(), signals: Vec::new(), value: 0 }
     }
 
@@ -104,7 +109,7 @@ impl Submission {
     pub unsafe fn submit(mut self, commands: &[vk::CommandBuffer]) -> Result<Fence> {
         // SAFETY: the caller vouches for the work.
         self.value = unsafe { self.shared.queue.submit(commands, &self.waits, &self.signals) }?;
-        Ok(Submissions::fence(self.stream))
+        Ok(Streams::fence(self.stream))
     }
 
     fn binding(&self, span: &Span<'_>) -> Result<Binding> {
@@ -128,44 +133,12 @@ impl Submission {
 
 impl Drop for Submission {
     fn drop(&mut self) {
-        lock(&self.shared.submissions.0).values.insert(self.stream, Some(self.value));
+        self.shared.streams.close(self.stream, self.value);
     }
 }
 
 impl fmt::Debug for Submission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Submission").field("stream", &self.stream).finish_non_exhaustive()
-    }
-}
-
-/// The streams of a device's submissions. One that is not listed has finished.
-#[derive(Default)]
-pub(crate) struct Submissions(Mutex<Table>);
-
-#[derive(Default)]
-struct Table {
-    last_id: u64,
-    /// Each one's timeline value, or `None` while it is being recorded.
-    values: BTreeMap<Stream, Option<u64>>,
-}
-
-impl Submissions {
-    /// A submission's only fence, which follows all its commands.
-    pub(crate) fn fence(stream: Stream) -> Fence {
-        Fence::new(stream, 1)
-    }
-
-    /// The timeline value that ends `stream`, or `None` while it is being recorded.
-    pub(crate) fn value(&self, stream: Stream) -> Option<u64> {
-        lock(&self.0).values.get(&stream).copied().unwrap_or(Some(0))
-    }
-
-    fn open(&self, queue: &Queue) -> Stream {
-        let mut table = lock(&self.0);
-        table.values.retain(|_, value| value.is_none_or(|value| !queue.has_passed(value)));
-        table.last_id += 1;
-        let stream = Stream::new(table.last_id);
-        table.values.insert(stream, None);
-        stream
     }
 }
