@@ -8,8 +8,8 @@ pub fn check_trace(bytes: &[u8]) {
     let mut csv = Vec::new();
     trace.write_csv(&mut csv).expect("writing to memory");
     let again = Trace::read(&csv[..], "csv").expect("our own CSV");
-    let books = |trace: &Trace| (trace.peak_live(), trace.event_count(), trace.step_count());
-    assert_eq!(books(&again), books(&trace));
+    let totals = |trace: &Trace| (trace.peak_live(), trace.event_count(), trace.step_count());
+    assert_eq!(totals(&again), totals(&trace));
     // Only the warning of a `lost` row is kept.
     let lost: Vec<_> =
         trace.warnings().iter().filter(|w| w.contains("INCOMPLETE")).cloned().collect();

@@ -95,7 +95,7 @@ impl<S> GlobalPool<S> {
         self
     }
 
-    /// The books of the large blocks. This fails only if the pool could not be made.
+    /// The stats of the large blocks. This fails only if the pool could not be made.
     pub fn stats(&self) -> Result<Stats> {
         self.with_pool(|pool| pool.stats())
     }

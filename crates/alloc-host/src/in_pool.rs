@@ -11,7 +11,7 @@ use millpond_alloc_pool::Pool;
 use crate::by_pointer::{ByPointer, Contents};
 
 /// Lets allocator-api2's `Vec` and `Box`, and hashbrown's maps, live in a host pool, inside its
-/// books and its limit. Clones can free each other's memory, and keep the pool alive.
+/// stats and its limit. Clones can free each other's memory, and keep the pool alive.
 ///
 /// ```
 /// use allocator_api2::vec::Vec;

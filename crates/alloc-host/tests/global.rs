@@ -1,4 +1,4 @@
-//! `GlobalPool`'s choices, on instances of its own so that each test has its own books.
+//! `GlobalPool`'s choices, on instances of its own so that each test has its own stats.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::slice;

@@ -87,38 +87,38 @@ impl History {
     pub(crate) fn into_trace(self, steps: usize, budget: &Budget) -> Result<Trace, Fault> {
         let (earlier, mentioned) = self.earlier_blocks(budget)?;
         let builder = TraceBuilder::new();
-        let mut books =
-            Books { builder, budget, ids: HashMap::new(), next_id: 0, steps: 0, gaps: 0 };
+        let mut numbering =
+            Numbering { builder, budget, ids: HashMap::new(), next_id: 0, steps: 0, gaps: 0 };
         let unlisted =
             earlier.iter().fold(self.bytes_at_start, |rest, block| rest.saturating_sub(block.size));
         if unlisted > 0 {
-            books.alloc(None, Demand { label: Some(EARLIER), ..Demand::new(unlisted) })?;
+            numbering.alloc(None, Demand { label: Some(EARLIER), ..Demand::new(unlisted) })?;
         }
         for block in &earlier {
             let label = block.label.as_deref().or(Some(EARLIER));
-            books.alloc(Some(block.address), Demand { label, ..block.demand() })?;
+            numbering.alloc(Some(block.address), Demand { label, ..block.demand() })?;
         }
         for entry in &self.entries {
-            books.reach_step(entry.step)?;
+            numbering.reach_step(entry.step)?;
             match entry.action {
-                Action::Alloc => books.alloc(Some(entry.address), entry.demand())?,
-                Action::Free => books.free(entry.address, None)?,
-                Action::FreeOnStream => books.free(entry.address, Some(entry.stream))?,
-                Action::Fail => books.push(Event::Fail(entry.demand()))?,
+                Action::Alloc => numbering.alloc(Some(entry.address), entry.demand())?,
+                Action::Free => numbering.free(entry.address, None)?,
+                Action::FreeOnStream => numbering.free(entry.address, Some(entry.stream))?,
+                Action::Fail => numbering.push(Event::Fail(entry.demand()))?,
             }
         }
-        books.reach_step(steps.max(self.steps))?;
+        numbering.reach_step(steps.max(self.steps))?;
         for block in &self.live_at_end {
             let lost =
-                mentioned.contains(&block.address) && !books.ids.contains_key(&block.address);
-            books.gaps += u64::from(lost);
+                mentioned.contains(&block.address) && !numbering.ids.contains_key(&block.address);
+            numbering.gaps += u64::from(lost);
         }
-        let mut trace = books.builder.finish();
+        let mut trace = numbering.builder.finish();
         trace.recorded_reserved = self.peak_reserved.filter(|&bytes| bytes > 0);
-        if books.gaps > 0 {
+        if numbering.gaps > 0 {
             trace.warnings.push(format!(
                 "the recording has gaps, so the peak may be off: allocations or frees missing: {}",
-                books.gaps
+                numbering.gaps
             ));
         }
         Ok(trace)
@@ -126,7 +126,7 @@ impl History {
 }
 
 /// Gives each block an id of its own, since addresses come back.
-struct Books<'a> {
+struct Numbering<'a> {
     builder: TraceBuilder,
     budget: &'a Budget,
     /// The id and the stream of the block at each address.
@@ -136,7 +136,7 @@ struct Books<'a> {
     gaps: u64,
 }
 
-impl Books<'_> {
+impl Numbering<'_> {
     fn push(&mut self, event: Event<'_>) -> Result<(), Fault> {
         let before = self.builder.bytes();
         self.builder.push(event)?;

@@ -21,8 +21,8 @@ pub struct Meter {
 struct Totals {
     reserved: u64,
     reading: Reading,
-    /// The most that was reserved on taking memory, since [`Meter::crest`] last looked.
-    crest: u64,
+    /// The most that was reserved on taking memory, since [`Meter::recent_peak`] last looked.
+    recent_peak: u64,
     /// The ids of the regions that are only addresses.
     ranges: HashSet<u64>,
 }
@@ -38,7 +38,7 @@ impl Totals {
     fn take(&mut self, bytes: u64) {
         self.reserved = self.reserved.saturating_add(bytes);
         self.reading.peak_reserved = self.reading.peak_reserved.max(self.reserved);
-        self.crest = self.crest.max(self.reserved);
+        self.recent_peak = self.recent_peak.max(self.reserved);
     }
 
     fn give_back(&mut self, bytes: u64) {
@@ -61,9 +61,9 @@ impl Meter {
     }
 
     /// The bytes reserved now, or more if the pool rose higher since the last call.
-    pub(crate) fn crest(&self) -> u64 {
+    pub(crate) fn recent_peak(&self) -> u64 {
         let mut totals = lock(&self.totals);
-        std::mem::take(&mut totals.crest).max(totals.reserved)
+        std::mem::take(&mut totals.recent_peak).max(totals.reserved)
     }
 
     pub(crate) fn null_device(&self) -> Option<&NullDevice> {
@@ -121,7 +121,9 @@ unsafe impl Paging for Meter {
     }
 
     fn reserve(&self, size: u64) -> Result<Region> {
-        self.count(self.pages()?.reserve(size), |totals, range| _ = totals.ranges.insert(range.id()))
+        self.count(self.pages()?.reserve(size), |totals, range| {
+            _ = totals.ranges.insert(range.id())
+        })
     }
 
     fn create(&self, size: u64) -> Result<Handle> {

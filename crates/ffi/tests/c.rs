@@ -53,7 +53,7 @@ fn passes(scenario: &str, settings: &str) -> Outcome {
 
 #[test]
 fn blocks_are_reused_counted_and_trimmed() -> Outcome {
-    passes("books", "")
+    passes("statistics", "")
 }
 
 #[test]

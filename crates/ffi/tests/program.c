@@ -58,7 +58,7 @@ static int first_byte(void *block, millpond_stream stream) {
     return byte;
 }
 
-static void books(void) {
+static void statistics(void) {
     void *block, *again;
     uint64_t released, words[20];
     OK(millpond_alloc(0, 1000, NULL, &block));
@@ -208,7 +208,7 @@ static void bad_settings(void) {
 int main(int count, char **arguments) {
     CHECK(count == 2);
 #define SCENARIO(name) if (!strcmp(arguments[1], #name)) name(); else
-    SCENARIO(books) SCENARIO(mistakes) SCENARIO(streams) SCENARIO(two_devices) SCENARIO(pytorch)
+    SCENARIO(statistics) SCENARIO(mistakes) SCENARIO(streams) SCENARIO(two_devices) SCENARIO(pytorch)
     SCENARIO(pytorch_out_of_memory) SCENARIO(steps) SCENARIO(bad_settings)
     SCENARIO(unknown_codes) return 2;
     OK(*millpond_test_driver_control("violations"));

@@ -34,7 +34,7 @@ impl Device {
     /// Opens a device by its kind and an optional index, such as `cpu` or `cuda:1`.
     ///
     /// Opening a real device again gives the same one. `null` and `null-fixed`, which hold no
-    /// memory and only keep books, are new each time.
+    /// memory and only count bytes, are new each time.
     ///
     /// # Errors
     ///

@@ -35,9 +35,9 @@ fn work(pool: &dyn Allocator, steps: u64) {
 }
 
 #[test]
-fn a_recorded_run_replays_with_the_same_books() {
+fn a_recorded_run_replays_with_the_same_stats() {
     for policy in [Policy::Direct, Policy::Bucket, Policy::Pow2, Policy::BestFit] {
-        let path = scratch("same-books.csv");
+        let path = scratch("same-stats.csv");
         let recorder = Recorder::to_file(busy_pool(policy), &path).unwrap();
         work(&*recorder, 10);
         let (stats, trace) = (recorder.stats(), Trace::open(&path).unwrap());
@@ -147,7 +147,7 @@ fn saving_replaces_a_file_and_never_cuts_it() {
 }
 
 #[test]
-fn a_snapshot_agrees_with_the_books() {
+fn a_snapshot_agrees_with_the_stats() {
     for policy in Policy::all().into_iter().filter(|&policy| policy != Policy::Direct) {
         let pool = busy_pool(policy);
         let take = |size| pool.allocate(&Request::new(size)).unwrap();

@@ -1,4 +1,4 @@
-//! How an event's cost, and a pool's books, grow from a thousand live blocks to a million.
+//! How an event's cost, and a pool's bookkeeping, grow from a thousand live blocks to a million.
 
 use std::process::Command;
 use std::{panic, thread};
@@ -53,8 +53,9 @@ pub(super) fn run(bench: &mut Bench) -> Result<String> {
         table_of("ns_per_event", number)
             .render(&format!("Nanoseconds per event as the pool grows, best of {}", bench.rounds)),
         table_of("hit_rate", |rate| table::percent(rate * 100.0)).render("Hits"),
-        table_of("bytes_per_block", thousands)
-            .render(&format!("Bytes of books per live block, beside the {handle} of its `Block`")),
+        table_of("bytes_per_block", thousands).render(&format!(
+            "Bytes of bookkeeping per live block, beside the {handle} of its `Block`"
+        )),
         table::targets("Targets for scale", targets(&results)),
     ]
     .concat())

@@ -220,8 +220,8 @@ impl<R: BufRead> Machine<'_, R> {
                 let from = self.mark()?;
                 Value::List(self.container(from)?)
             }
-            op::BINGET => self.recall(1)?,
-            op::LONG_BINGET => self.recall(4)?,
+            op::BINGET => self.memo_entry(1)?,
+            op::LONG_BINGET => self.memo_entry(4)?,
             // DUP
             b'2' => self.top()?,
             _ => return self.rearrange(opcode).map(|()| None),
@@ -355,7 +355,7 @@ impl<R: BufRead> Machine<'_, R> {
         Ok(())
     }
 
-    fn recall(&mut self, width: usize) -> io::Result<Value> {
+    fn memo_entry(&mut self, width: usize) -> io::Result<Value> {
         let index = self.unsigned(width)? as usize;
         self.memo.get(index).copied().flatten().ok_or_else(|| damaged("a memo entry is missing"))
     }

@@ -105,23 +105,23 @@ impl<'a> Replay<'a> {
             })?;
         let mut player = Player::new(self.trace, allocator, meter.null_device(), self.limit)?;
         let passes = if meter.null_device().is_some() && !self.once { NULL_PASSES } else { 1 };
-        let mut course = Course::new(self.trace, meter, passes, self.on_progress.take());
-        course.gauge = self.on_reserved.take().map(|report| Gauge::new(meter, report));
+        let mut runner = Runner::new(self.trace, meter, passes, self.on_progress.take());
+        runner.gauge = self.on_reserved.take().map(|report| Gauge::new(meter, report));
 
         let mut report = if self.check || self.on_placement.is_some() {
             let checker = self.check.then(|| Checker::new(allocator, meter.null_device()));
             let mut inspector = Inspector::new(self.trace, checker, self.on_placement.take());
-            let report = course.pass(&mut player, &mut inspector)?;
+            let report = runner.pass(&mut player, &mut inspector)?;
             if self.check {
                 allocator.verify()?;
             }
             report
         } else {
-            course.pass(&mut player, &mut Unwatched)?
+            runner.pass(&mut player, &mut Unwatched)?
         };
-        course.gauge = None;
+        runner.gauge = None;
         for _ in 1..passes {
-            match course.pass(&mut player, &mut Unwatched) {
+            match runner.pass(&mut player, &mut Unwatched) {
                 Ok(again) => {
                     report.whole.time = report.whole.time.min(again.whole.time);
                     report.steady.time = report.steady.time.min(again.steady.time);
@@ -155,7 +155,7 @@ struct Gauge<'a, 'm> {
 impl<'a, 'm> Gauge<'a, 'm> {
     fn new(meter: &'m Meter, report: Box<dyn FnMut(u64, u64) + 'a>) -> Self {
         // Forgets what earlier replays took.
-        meter.crest();
+        meter.recent_peak();
         Self { meter, report, events: 0 }
     }
 
@@ -168,14 +168,14 @@ impl<'a, 'm> Gauge<'a, 'm> {
         for (index, row) in rows.iter().enumerate() {
             player.play(slice::from_ref(row), watch).map_err(|(_, cause)| (index, cause))?;
             self.events += u64::from(row.op.is_event());
-            (self.report)(self.events, self.meter.crest());
+            (self.report)(self.events, self.meter.recent_peak());
         }
         Ok(())
     }
 }
 
 /// Takes a player through the trace, with the clock and the meter.
-struct Course<'a, 'm> {
+struct Runner<'a, 'm> {
     trace: &'a Trace,
     meter: &'m Meter,
     /// The first row of the last quarter of the steps.
@@ -186,7 +186,7 @@ struct Course<'a, 'm> {
     total: u64,
 }
 
-impl<'a, 'm> Course<'a, 'm> {
+impl<'a, 'm> Runner<'a, 'm> {
     fn new(
         trace: &'a Trace,
         meter: &'m Meter,
