@@ -1,14 +1,20 @@
 //! Nothing overtakes a kernel, and no block is reused before its kernel has run.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
 
-use millpond::wgpu::WgpuStorage;
-use millpond::{Backend, DType, Error, Policy, Pool, Storage, Stream};
+use millpond::wgpu::{Wgpu, WgpuStorage};
+use millpond::{
+    AllocGuard, Backend, DType, Direct, Error, Policy, Pool, PoolBuilder, Request, Storage, Stream,
+};
 
 use crate::harness::{Outcome, on_gpu};
 use crate::kernel::add_one;
+
+const PATIENCE: Duration = Duration::from_secs(60);
 
 fn is_recording<T>(result: millpond::Result<T>) -> bool {
     matches!(result, Err(Error::Recording(_)))
@@ -130,35 +136,83 @@ fn a_dropped_guard_lets_its_blocks_go_and_a_forgotten_one_never_does() {
     });
 }
 
+/// Runs `test` on every pool, with its default cache and with none. A deadlock fails it.
+fn on_every_pool(test: fn(&Arc<Wgpu>, &Pool) -> Outcome) {
+    on_gpu(|gpu| {
+        for (policy, cap) in Policy::all().into_iter().flat_map(|p| [(p, None), (p, Some(0))]) {
+            let (gpu, (done, outcome)) = (Arc::clone(&gpu), mpsc::channel());
+            let run = move || -> Outcome {
+                let builder = Pool::builder(&gpu).policy(policy);
+                let pool = cap.into_iter().fold(builder, PoolBuilder::max_cached).build()?;
+                test(&gpu, &pool)?;
+                gpu.synchronize(Stream::DEFAULT)?;
+                pool.trim()?;
+                assert_eq!(pool.stats().reserved, 0);
+                Ok(())
+            };
+            thread::spawn(move || done.send(run().map_err(|why| why.to_string())));
+            let outcome = outcome.recv_timeout(PATIENCE).unwrap_or_else(|why| Err(why.to_string()));
+            outcome.map_err(|why| format!("{policy}, with max_cached {cap:?}: {why}"))?;
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn a_callback_of_the_user_may_free_blocks() {
-    on_gpu(|gpu| {
-        let pool = Pool::builder(&gpu).policy(Policy::Direct).build()?;
-        let (x, encoder) = (Storage::from_slice(&pool, &[1u32])?, gpu.encoder()?);
+    on_every_pool(|gpu, pool| {
+        let (x, encoder) = (Storage::from_slice(pool, &[1u32])?, gpu.encoder()?);
         x.bind(&encoder)?;
         encoder.submit()?;
         gpu.queue().on_submitted_work_done(move || drop(x));
-        gpu.synchronize(Stream::DEFAULT)?;
-        pool.trim()?;
-        assert_eq!(pool.stats().reserved, 0);
         Ok(())
     });
 }
 
 #[test]
 fn a_callback_may_wait_for_the_submission_that_it_reports() {
-    on_gpu(|gpu| {
-        let pool = Pool::builder(&gpu).policy(Policy::Direct).build()?;
-        let x = Storage::from_slice(&pool, &vec![1u32; 1 << 20])?;
-        let (mut y, mut encoder) = (x.deep_copy()?, gpu.encoder()?);
+    on_every_pool(|gpu, pool| {
+        let x = Storage::from_slice(pool, &vec![1u32; 1 << 20])?;
+        // Another pool's, since best fit would put both in one buffer.
+        let (mut y, mut encoder) = (x.copy_to(Direct::new(gpu))?, gpu.encoder()?);
         let (from, to) = (x.bind(&encoder)?, y.bind_mut(&encoder)?);
-        add_one(&gpu, &mut encoder, (&from, &to), 16)?;
+        add_one(gpu, &mut encoder, (&from, &to), 16)?;
         // wgpu calls this before the back end's own callback, and a direct pool's free waits.
         encoder.on_submitted_work_done(move || drop((x, y)));
         encoder.submit()?;
-        gpu.synchronize(Stream::DEFAULT)?;
-        pool.trim()?;
-        assert_eq!(pool.stats().reserved, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_callback_that_the_pool_itself_sets_off_may_free_blocks() {
+    // Larger than any block that a thread's cache or a shared buffer would take.
+    const SIZE: u64 = 64 << 20;
+    on_every_pool(|gpu, pool| {
+        let take = || AllocGuard::new(pool, &Request::new(SIZE));
+        let (first, second, called) = (take()?, take()?, Arc::new(AtomicBool::new(false)));
+        let flag = Arc::clone(&called);
+        // Its callback runs in wgpu's next submit or poll, even if the queue is idle.
+        let buffer = gpu.device().create_buffer(&wgpu::BufferDescriptor {
+            label: None,
+            size: 4,
+            usage: wgpu::BufferUsages::MAP_READ,
+            mapped_at_creation: false,
+        });
+        buffer.map_async(wgpu::MapMode::Read, .., move |_| {
+            drop(second);
+            flag.store(true, Ordering::SeqCst);
+        });
+        assert!(!called.load(Ordering::SeqCst));
+        // From here on, only the pool calls wgpu: past `max_cached` to free, and else to trim.
+        drop(first);
+        while !called.load(Ordering::SeqCst) {
+            match pool.stats().max_cached {
+                Some(0) => drop(take()?),
+                _ => drop(pool.trim()?),
+            }
+        }
+        assert_eq!(pool.stats().live, 0);
         Ok(())
     });
 }
