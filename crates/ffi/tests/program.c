@@ -208,8 +208,8 @@ static void bad_settings(void) {
 int main(int count, char **arguments) {
     CHECK(count == 2);
 #define SCENARIO(name) if (!strcmp(arguments[1], #name)) name(); else
-    SCENARIO(statistics) SCENARIO(mistakes) SCENARIO(streams) SCENARIO(two_devices) SCENARIO(pytorch)
-    SCENARIO(pytorch_out_of_memory) SCENARIO(steps) SCENARIO(bad_settings)
+    SCENARIO(statistics) SCENARIO(mistakes) SCENARIO(streams) SCENARIO(two_devices)
+    SCENARIO(pytorch) SCENARIO(pytorch_out_of_memory) SCENARIO(steps) SCENARIO(bad_settings)
     SCENARIO(unknown_codes) return 2;
     OK(*millpond_test_driver_control("violations"));
     return 0;
