@@ -83,8 +83,8 @@ pub mod debug {
 /// The parts that a [`Backend`], an [`Allocator`] or a wrapper for kernels is written with.
 pub mod kit {
     pub use millpond_alloc_core::{
-        AddressTable, CaptureId, Counters, Facts, ForeignBlock, Handle, Location, MemoryKind, Owner, Paging,
-        Region, Reuse, Span, SpanMut,
+        AddressTable, CaptureId, Counters, Facts, ForeignBlock, Handle, Location, MemoryKind,
+        Owner, Paging, Region, Reuse, Span, SpanMut,
     };
     pub use millpond_alloc_pool::SizeClass;
 }

@@ -155,8 +155,9 @@ unsafe impl Backend for Mapped {
         // SAFETY: the region is ours and unused, and its marker says where it came from.
         unsafe {
             let (backed, start, len) = Range::of(&region).map_or(plain, |range| {
- let (start, len) = range.close();
- (0, start, len) });
+                let (start, len) = range.close();
+                (0, start, len)
+            });
             match region.native::<Small>() {
                 Some(Small) => os::free(start),
                 None => os::unmap(start, len),
