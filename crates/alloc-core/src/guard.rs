@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::{Allocator, Block, Request, Result, Stream, ToAllocator};
+use crate::{Allocator, Block, Request, Result, ToAllocator};
 
 /// Owns a block, and frees it on drop unless it was [released](Self::release).
 ///
@@ -50,10 +50,18 @@ impl AllocGuard {
 
     /// Guards a block that `allocator` made. Any other block is refused on drop, and so leaks.
     pub fn from_block(allocator: impl ToAllocator, block: Block) -> Self {
-        Self { allocator: allocator.to_allocator(), block: ManuallyDrop::new(block) }
+        Self::from_parts(allocator.to_allocator(), block)
+    }
+
+    /// As [`from_block`](Self::from_block), without cloning the allocator's `Arc`.
+    #[doc(hidden)]
+    #[inline]
+    pub fn from_parts(allocator: Arc<dyn Allocator>, block: Block) -> Self {
+        Self { allocator, block: ManuallyDrop::new(block) }
     }
 
     /// The allocator that the block goes back to.
+    #[inline]
     pub fn allocator(&self) -> &Arc<dyn Allocator> {
         &self.allocator
     }
@@ -64,8 +72,13 @@ impl AllocGuard {
     }
 
     /// Hands over the block without freeing it.
-    pub fn release(mut self) -> Block {
-        std::mem::replace(&mut self.block, Block::empty(1, Stream::DEFAULT))
+    pub fn release(self) -> Block {
+        let mut guard = ManuallyDrop::new(self);
+        // SAFETY: the guard is never dropped, so each field is moved out only here.
+        unsafe {
+            drop(std::ptr::read(&guard.allocator));
+            ManuallyDrop::take(&mut guard.block)
+        }
     }
 }
 
@@ -79,12 +92,11 @@ impl Deref for AllocGuard {
 }
 
 impl Drop for AllocGuard {
+    #[inline]
     fn drop(&mut self) {
         // SAFETY: the field is not used again. A stand-in would cost a heap allocation.
         let block = unsafe { ManuallyDrop::take(&mut self.block) };
-        if block.location().is_some() {
-            // Only a foreign block is refused, and its own allocator is not known here.
-            let _ = self.allocator.deallocate(block);
-        }
+        // Only a foreign block is refused, and its own allocator is not known here.
+        let _ = self.allocator.deallocate(block);
     }
 }

@@ -24,7 +24,7 @@ pub trait AnyBuffer: Debug + Send + Sync {
 
     /// The device that holds it.
     fn device(&self) -> &Arc<dyn Backend> {
-        self.as_view().hold.0.allocator.backend()
+        self.as_view().hold.0.block.allocator().backend()
     }
 
     /// The type of its elements.

@@ -112,7 +112,7 @@ impl GrowableBuffer {
                 self.storage = larger;
                 return Ok(Growth::Copied);
             }
-            memory.allocator.grow(&mut memory.block, size)?;
+            memory.block.grow(size)?;
         }
         expose(&mut self.storage, more, init).map(|()| Growth::InPlace)
     }
@@ -144,7 +144,8 @@ fn expose(
 ) -> Result<()> {
     let (memory, added) = (&storage.hold.0, storage.dtype.bytes_for(more)?);
     // SAFETY: the allocator made the block, no handle covers these bytes, and `init` only writes.
-    init(unsafe { SpanMut::new(&*memory.allocator, &memory.block) }.slice(storage.size, added)?)?;
+    let whole = unsafe { SpanMut::new(&**memory.block.allocator(), &memory.block) };
+    init(whole.slice(storage.size, added)?)?;
     set_len(storage.len + more, storage)
 }
 

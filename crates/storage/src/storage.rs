@@ -85,7 +85,7 @@ impl<H: Hold> Storage<H> {
 
     /// The device that holds it.
     pub fn device(&self) -> &Arc<dyn Backend> {
-        self.hold.memory().allocator.backend()
+        self.hold.memory().block.allocator().backend()
     }
 
     /// The stream that it was made on, where its transfers run.
@@ -118,7 +118,7 @@ impl<H: Hold> Storage<H> {
     /// that work has finished. To order streams as well, use a [span](Self::span).
     pub fn mark_used(&self, stream: Stream) -> Result<()> {
         let memory = self.hold.memory();
-        memory.allocator.mark_used(&memory.block, stream)
+        memory.block.allocator().mark_used(&memory.block, stream)
     }
 
     /// Its bytes, for a back end's wrappers to read.
@@ -127,7 +127,8 @@ impl<H: Hold> Storage<H> {
         let memory = self.hold.memory();
         // SAFETY: the allocator made the block, and constructors initialise our bytes. A write
         // needs an exclusive borrow of the only handle that reaches them.
-        unsafe { Span::new(&*memory.allocator, &memory.block) }.slice(self.start, self.size)
+        unsafe { Span::new(&**memory.block.allocator(), &memory.block) }
+            .slice(self.start, self.size)
     }
 
     /// A copy in the same pool, on the same stream. Foreign memory has no pool, so its copy comes
@@ -149,7 +150,8 @@ impl<H: HoldMut> Storage<H> {
         self.hold.claim()?;
         let memory = self.hold.memory();
         // SAFETY: as in `span`, and the claim proves that nothing else reaches our bytes.
-        unsafe { SpanMut::new(&*memory.allocator, &memory.block) }.slice(self.start, self.size)
+        unsafe { SpanMut::new(&**memory.block.allocator(), &memory.block) }
+            .slice(self.start, self.size)
     }
 }
 
