@@ -81,7 +81,7 @@ pub use vm::{Handle, Paging};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::deferred::{Deferred, Destination, Free};
-    pub use crate::sync::{Bookkeeping, Locked, lock};
+    pub use crate::sync::{Bookkeeping, Locked, lock, unpoisoned};
     pub use crate::unwind::{contain, finally};
     pub use crate::usage::Usage;
     pub use crate::vm::PageTable;

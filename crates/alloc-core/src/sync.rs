@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LockResult, Mutex, MutexGuard, PoisonError};
 
 thread_local! {
     /// Constant and without a destructor, so it needs no heap and works while its thread exits.
@@ -51,8 +51,14 @@ pub struct Locked<'a, T> {
 /// Locks without poisoning: no user code runs under our locks, so none is left half-done.
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> Locked<'_, T> {
-    let guard = mutex.lock().unwrap_or_else(PoisonError::into_inner);
+    let guard = unpoisoned(mutex.lock());
     Locked { guard, _mark: Bookkeeping::begin() }
+}
+
+/// The guard of an `RwLock`, for the same reason. It makes no [`Bookkeeping`] mark.
+#[inline]
+pub fn unpoisoned<G>(lock: LockResult<G>) -> G {
+    lock.unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<T> Deref for Locked<'_, T> {

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUgraph, CUgraphExec};
+use millpond_alloc_core::internal::unpoisoned;
 use millpond_alloc_core::{Capture, Error, Result, Stream, ToAllocator};
 
+use crate::Cuda;
 use crate::context::drop_stream;
 use crate::driver::call;
 use crate::streams::{Streams, Work};
 use crate::timeline::{Timeline, is_capturing};
-use crate::{Cuda, held};
 
 /// This mode catches the recording thread's mistakes, and leaves other threads free.
 const CAPTURE_MODE_THREAD_LOCAL: u32 = 1;
@@ -130,7 +131,7 @@ struct Recording<'a> {
 impl<'a> Recording<'a> {
     fn begin(streams: &'a Streams, timeline: &'a Timeline, native: &'a CudaStream) -> Result<Self> {
         let entered = streams.context.enter()?;
-        let _alone = held(timeline.native.write());
+        let _alone = unpoisoned(timeline.native.write());
         if is_capturing(&entered, native.cu_stream())? {
             return Err(Error::Recording(timeline.id));
         }

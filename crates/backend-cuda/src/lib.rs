@@ -46,10 +46,3 @@ pub use span::{CudaSpan, CudaSpanMut};
 pub mod handles {
     pub use crate::driver::{context_of, is_capturing};
 }
-
-use std::sync::{LockResult, PoisonError};
-
-/// Takes an `RwLock` without poisoning: no user code runs under ours, so none is left half-done.
-fn held<G>(lock: LockResult<G>) -> G {
-    lock.unwrap_or_else(PoisonError::into_inner)
-}

@@ -6,11 +6,11 @@ use std::{mem, ptr};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
+use millpond_alloc_core::internal::unpoisoned;
 use millpond_alloc_core::{Error, Fence, Result, Stream};
 
 use crate::context::{Context, Entered};
 use crate::driver::call;
-use crate::held;
 use crate::native::Native;
 use crate::timeline::{Loan, Timeline, is_capturing};
 
@@ -59,7 +59,7 @@ impl Streams {
 
     /// The timeline of `stream`, unless it has finished.
     pub(crate) fn timeline(&self, stream: Stream) -> Result<Option<Arc<Timeline>>> {
-        let table = held(self.table.read());
+        let table = unpoisoned(self.table.read());
         if stream.id() >= table.next {
             return Err(Error::Invalid(format!("{stream} is not a stream of this device")));
         }
@@ -72,14 +72,14 @@ impl Streams {
 
     pub(crate) fn native(&self, stream: Stream) -> Result<Arc<CudaStream>> {
         let timeline = self.timeline(stream)?.ok_or_else(|| closed(stream))?;
-        if let Some(Native { shared: Some(shared), .. }) = &*held(timeline.native.read()) {
+        if let Some(Native { shared: Some(shared), .. }) = &*unpoisoned(timeline.native.read()) {
             return Ok(Arc::clone(shared));
         }
         let entered = self.context.enter()?;
-        let mut native = held(timeline.native.write());
+        let mut native = unpoisoned(timeline.native.write());
         let shared =
             native.as_mut().ok_or_else(|| closed(stream))?.share(&self.context, &entered)?;
-        held(self.table.write()).by_address.insert(Arc::as_ptr(&shared).addr(), stream);
+        unpoisoned(self.table.write()).by_address.insert(Arc::as_ptr(&shared).addr(), stream);
         Ok(shared)
     }
 
@@ -90,7 +90,7 @@ impl Streams {
         } else if native.cu_stream().addr() <= LEGACY {
             return Some(Stream::DEFAULT);
         }
-        held(self.table.read()).by_address.get(&ptr::from_ref(native).addr()).copied()
+        unpoisoned(self.table.read()).by_address.get(&ptr::from_ref(native).addr()).copied()
     }
 
     pub(crate) fn adopt(&self, native: &Arc<CudaStream>) -> Result<Stream> {
@@ -124,7 +124,7 @@ impl Streams {
     }
 
     fn insert(&self, native: Native) -> Stream {
-        let mut table = held(self.table.write());
+        let mut table = unpoisoned(self.table.write());
         let new = Stream::new(table.next);
         let adopted = native.shared.as_ref().map(|shared| Arc::as_ptr(shared).addr());
         // Two threads may adopt one stream at once.
@@ -147,7 +147,7 @@ impl Streams {
 
     /// Closes the streams that their users have dropped, and forgets those that have finished.
     pub(crate) fn sweep(&self, entered: &Entered) {
-        let all: Vec<_> = held(self.table.read()).timelines.values().cloned().collect();
+        let all: Vec<_> = unpoisoned(self.table.read()).timelines.values().cloned().collect();
         for timeline in all.iter().filter(|timeline| timeline.is_abandoned()) {
             self.wind_up(entered, timeline);
         }
@@ -158,7 +158,7 @@ impl Streams {
     fn wind_up(&self, entered: &Entered, timeline: &Timeline) {
         let Ok(native) = timeline.close(&self.context, entered) else { return };
         if let Some(Native { shared: Some(shared), .. }) = &native {
-            held(self.table.write()).by_address.remove(&Arc::as_ptr(shared).addr());
+            unpoisoned(self.table.write()).by_address.remove(&Arc::as_ptr(shared).addr());
         }
         if timeline.retire(entered).is_ok() {
             self.forget_if_finished(timeline);
@@ -167,7 +167,7 @@ impl Streams {
 
     fn forget_if_finished(&self, timeline: &Timeline) {
         if timeline.is_finished() {
-            held(self.table.write()).timelines.remove(&timeline.id);
+            unpoisoned(self.table.write()).timelines.remove(&timeline.id);
         }
     }
 
@@ -209,7 +209,7 @@ impl Streams {
         later.note_peer(earlier.id);
         let Some((_, event)) = earlier.event(fence.value())? else { return Ok(()) };
         let entered = self.context.enter()?;
-        if let Some(native) = &*held(later.native.read())
+        if let Some(native) = &*unpoisoned(later.native.read())
             && !is_capturing(&entered, native.raw())?
         {
             // SAFETY: both are alive. The wait is for this record, whatever the event does later.
@@ -229,7 +229,7 @@ impl Streams {
     ) -> Result<()> {
         let entered = self.context.enter()?;
         if let Some(timeline) = self.timeline(stream)?
-            && let Some(native) = &*held(timeline.native.read())
+            && let Some(native) = &*unpoisoned(timeline.native.read())
         {
             let native = native.raw();
             // Recorded storage seems to be filled, and shows an earlier owner's bytes until the
@@ -258,7 +258,7 @@ fn closed(stream: Stream) -> Error {
 
 impl Drop for Streams {
     fn drop(&mut self) {
-        let timelines = mem::take(&mut held(self.table.get_mut()).timelines);
+        let timelines = mem::take(&mut unpoisoned(self.table.get_mut()).timelines);
         match self.context.enter() {
             Ok(_entered) => drop(timelines),
             // cudarc's drops would call a driver that is gone, or is the parent process's.

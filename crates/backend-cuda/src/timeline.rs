@@ -6,12 +6,11 @@ use std::sync::{Arc, Mutex, RwLock};
 use std::thread::{self, ThreadId};
 
 use cudarc::driver::sys::CUstream;
-use millpond_alloc_core::internal::lock;
+use millpond_alloc_core::internal::{lock, unpoisoned};
 use millpond_alloc_core::{Error, Result, Stream};
 
 use crate::context::{Context, Entered, Event};
 use crate::driver::{self, call};
-use crate::held;
 use crate::native::Native;
 
 /// The most events that one stream keeps.
@@ -91,7 +90,7 @@ impl Timeline {
 
     /// The value of a fence after all its work, or `None` if that is known to be done.
     pub(crate) fn record(&self, context: &Arc<Context>, entered: &Entered) -> Result<Option<u64>> {
-        match &*held(self.native.read()) {
+        match &*unpoisoned(self.native.read()) {
             Some(native) => self.push(context, entered, native.raw()).map(Some),
             None => Ok(lock(&self.events).queue.back().map(|&(value, _)| value)),
         }
@@ -140,7 +139,7 @@ impl Timeline {
 
     /// Keeps it open, unless it is closed already.
     pub(crate) fn lend(&self) -> Option<Loan> {
-        let native = held(self.native.read());
+        let native = unpoisoned(self.native.read());
         native.as_ref().map(|_| Loan { id: self.id, _share: lock(&self.loans).clone() })
     }
 
@@ -164,7 +163,7 @@ impl Timeline {
         entered: &Entered,
     ) -> Result<Option<Native>> {
         self.closing.store(true, Ordering::Relaxed);
-        let mut native = held(self.native.write());
+        let mut native = unpoisoned(self.native.write());
         if Arc::get_mut(&mut *lock(&self.loans)).is_none() {
             return Err(Error::Recording(self.id));
         }

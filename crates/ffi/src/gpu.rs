@@ -8,9 +8,8 @@ use std::sync::{Mutex, RwLock};
 use millpond::cuda::Cuda;
 use millpond::kit::AddressTable;
 use millpond::{Device, Error, Pool, Request, Result, Stream};
-use millpond_alloc_core::internal::lock;
+use millpond_alloc_core::internal::{lock, unpoisoned};
 
-use crate::held;
 use crate::streams::{Handle, Streams};
 
 /// They last as long as the process, since tensors are still freed while it exits.
@@ -28,7 +27,7 @@ pub(crate) struct Gpu {
 
 impl Gpu {
     pub(crate) fn open(index: c_int) -> Result<&'static Self> {
-        if let Some(gpu) = held(OPENED.read()).get(&index) {
+        if let Some(gpu) = unpoisoned(OPENED.read()).get(&index) {
             return Ok(gpu);
         } else if index < 0 {
             return Err(Error::Invalid(format!("{index} is not a device's index")));
@@ -37,17 +36,17 @@ impl Gpu {
         let pool = device.default_pool()?.clone();
         let (blocks, streams, guests) = Default::default();
         let gpu = Self { device, pool, blocks, streams, guests };
-        Ok(held(OPENED.write()).entry(index).or_insert_with(|| Box::leak(Box::new(gpu))))
+        Ok(unpoisoned(OPENED.write()).entry(index).or_insert_with(|| Box::leak(Box::new(gpu))))
     }
 
     pub(crate) fn opened() -> Vec<&'static Self> {
-        held(OPENED.read()).values().copied().collect()
+        unpoisoned(OPENED.read()).values().copied().collect()
     }
 
     /// The device with a live block that starts at `pointer`. Devices share one address space.
     pub(crate) fn holding(pointer: *mut c_void) -> Result<&'static Self> {
         let holds = |gpu: &&Self| gpu.blocks.with(pointer.addr() as u64, |_| ()).is_some();
-        held(OPENED.read()).values().copied().find(holds).ok_or_else(|| unknown(pointer))
+        unpoisoned(OPENED.read()).values().copied().find(holds).ok_or_else(|| unknown(pointer))
     }
 
     /// Null for no bytes.

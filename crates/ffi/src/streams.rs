@@ -7,8 +7,7 @@ use millpond::cuda::cudarc::driver::CudaStream;
 use millpond::cuda::cudarc::driver::sys::CUstream;
 use millpond::cuda::{Cuda, handles};
 use millpond::{Backend, Error, Result, Stream};
-
-use crate::held;
+use millpond_alloc_core::internal::unpoisoned;
 
 /// `cudaStreamLegacy`, which like null names the default stream, and `cudaStreamPerThread`.
 const LEGACY: usize = 1;
@@ -38,14 +37,14 @@ impl Streams {
         } else if raw.addr() == PER_THREAD {
             let why = "cudaStreamPerThread cannot be fenced from other threads; make a stream";
             return Err(Error::Unsupported(why.into()));
-        } else if let Some(&(stream, _)) = held(self.0.read()).get(&raw.addr()) {
+        } else if let Some(&(stream, _)) = unpoisoned(self.0.read()).get(&raw.addr()) {
             return Ok(Some(stream));
         }
         // SAFETY: the stream is alive, and is not a default one.
         if unsafe { handles::context_of(raw) }? != device.context().cu_ctx() {
             return Ok(None);
         }
-        let mut known = held(self.0.write());
+        let mut known = unpoisoned(self.0.write());
         if let Some(&(stream, _)) = known.get(&raw.addr()) {
             return Ok(Some(stream));
         }
@@ -58,7 +57,7 @@ impl Streams {
 
     /// Stops using `handle`, whose value CUDA may then give to a new stream.
     pub(crate) fn close(&self, device: &Cuda, Handle(raw): Handle) -> Result<()> {
-        let mut known = held(self.0.write());
+        let mut known = unpoisoned(self.0.write());
         let Some(&(stream, _)) = known.get(&raw.addr()) else { return Ok(()) };
         device.close_stream(stream);
         if device.native_stream(stream).is_ok() {
