@@ -1,4 +1,4 @@
-//! Counts the heap that a thread holds, which is where a pool keeps its books.
+//! Counts the heap that a thread holds, which is where a pool does its bookkeeping.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

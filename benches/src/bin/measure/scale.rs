@@ -1,4 +1,4 @@
-//! The cost of an event, and of the books, with a given number of blocks live.
+//! The cost of an event, and of the bookkeeping, with a given number of blocks live.
 
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
@@ -35,7 +35,7 @@ fn counted_sample(churn: &mut Blocks<'_>) -> Result<Duration> {
 }
 
 pub(crate) fn time(pool: &Pool, blocks: NonZeroU32) -> Result<()> {
-    let (mut churn, books) = settle(pool, blocks)?;
+    let (mut churn, heap_bytes) = settle(pool, blocks)?;
     let (before, mut best) = (pool.stats(), Duration::MAX);
     for _ in 0..SAMPLES {
         best = best.min(counted_sample(&mut churn)?);
@@ -44,7 +44,7 @@ pub(crate) fn time(pool: &Pool, blocks: NonZeroU32) -> Result<()> {
     let figures = json!({
         "ns_per_event": best.as_secs_f64() * 1e9 / (2 * PAIRS) as f64,
         "hit_rate": (after.hits - before.hits) as f64 / (after.allocations - before.allocations) as f64,
-        "bytes_per_block": books as f64 / f64::from(blocks.get()),
+        "bytes_per_block": heap_bytes as f64 / f64::from(blocks.get()),
         "handle_bytes": size_of::<Block>(),
     });
     println!("{figures}");

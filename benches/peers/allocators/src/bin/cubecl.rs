@@ -21,7 +21,7 @@ use millpond_benches::{Job, Subject};
 /// The largest allocation: a quarter of an 80 GiB device.
 const MAX_PAGE: u64 = 20 << 30;
 
-/// Only books. A page counts as given back at once, where a device would wait for a flush.
+/// Only counts. A page counts as given back at once, where a device would wait for a flush.
 #[derive(Default)]
 struct NullStorage {
     alignment: usize,
