@@ -75,7 +75,7 @@ pub use snapshot::{Extent, ExtentState, RegionMap, Snapshot};
 pub use span::{Span, SpanMut};
 pub use stats::{PlanExit, Stats};
 pub use stream::{Fence, Stream};
-pub use vm::{Handle, Paging};
+pub use vm::{Handle, Paging, PagingMode};
 
 /// What millpond's own crates share. It is no part of the API.
 #[doc(hidden)]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::Bytes;
+use crate::{Bytes, PagingMode};
 
 /// Where an allocator's bytes are, and what it has done.
 ///
@@ -54,6 +54,10 @@ pub struct Stats {
     pub limit: Option<u64>,
     /// The bound on whole idle regions or pages.
     pub max_cached: Option<u64>,
+    /// How the pool uses virtual memory.
+    pub paging: PagingMode,
+    /// What the driver answered, if the pool takes whole regions because it refused paging.
+    pub paging_refused: Option<String>,
 }
 
 /// Why a planned pool went back to best fit.
@@ -147,6 +151,8 @@ impl fmt::Display for Stats {
         if self.planned > 0 || self.plan_exit.is_some() {
             write!(f, "\n{:.1}% served from the plan", 100.0 * self.planned_share())?;
         }
-        self.plan_exit.map_or(Ok(()), |why| write!(f, "; last left because {why}"))
+        self.plan_exit.map_or(Ok(()), |why| write!(f, "; last left because {why}"))?;
+        let refused = self.paging_refused.as_ref();
+        refused.map_or(Ok(()), |why| write!(f, "\nwhole regions, since paging was refused: {why}"))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millpond_alloc_core::{Backend, Direct, Error, OutOfMemory, Owner, Result};
+use millpond_alloc_core::{Backend, Direct, Error, OutOfMemory, Owner, PagingMode, Result};
 #[cfg(feature = "plan")]
 use millpond_alloc_plan::Plan;
 
@@ -24,6 +24,7 @@ pub struct PoolBuilder {
     limit: Option<u64>,
     max_cached: Option<u64>,
     handler: Option<Handler>,
+    paging: Option<PagingMode>,
     granularity: Option<u64>,
     steps: Option<u32>,
     max_blocks: Option<usize>,
@@ -40,6 +41,7 @@ impl PoolBuilder {
             limit: None,
             max_cached: None,
             handler: None,
+            paging: None,
             granularity: None,
             steps: None,
             max_blocks: None,
@@ -78,6 +80,13 @@ impl PoolBuilder {
         handler: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
     ) -> Self {
         self.handler = Some(Handler::new(handler));
+        self
+    }
+
+    /// For best fit and the planned pool: how they use virtual memory. The default is the first
+    /// mode that the device allows, and one that it does not allow gives way to the next.
+    pub fn paging(mut self, mode: PagingMode) -> Self {
+        self.paging = Some(mode);
         self
     }
 
@@ -125,13 +134,19 @@ impl PoolBuilder {
         self.check_settings(policy)?;
         #[cfg(feature = "plan")]
         self.check_plan(&facts)?;
-        let page = self.backend.paging().map(|paging| paging.page_size());
-        let fit = BestFit::new(&facts, page);
+        let paging = match policy.has_paging() {
+            true => self.paging.unwrap_or(PagingMode::Stitch).on(&*self.backend),
+            false => PagingMode::Off,
+        };
+        let page =
+            self.backend.paging().filter(|_| paging != PagingMode::Off).map(|p| p.page_size());
+        let fit = BestFit::new(&facts, page).with_stitching(paging == PagingMode::Stitch);
         let settings = Settings {
             backend: self.backend,
             facts,
             owner: Owner::unique(),
             handler: self.handler,
+            paging,
             evict_at_limit: self.evict_at_limit.unwrap_or(true),
         };
         let (pool, default_cache) = match policy {
@@ -177,6 +192,7 @@ impl PoolBuilder {
         let has_classes = matches!(policy, Policy::Bucket | Policy::Pow2);
         let settings = [
             ("on_out_of_memory", self.handler.is_some(), policy != Policy::Direct),
+            ("paging", self.paging.is_some(), policy.has_paging()),
             ("granularity", self.granularity.is_some(), policy == Policy::Bucket),
             ("steps", self.steps.is_some(), policy == Policy::Pow2),
             ("max_blocks_per_class", self.max_blocks.is_some(), has_classes),

@@ -83,6 +83,10 @@ impl FreeLists {
         lists
     }
 
+    pub(crate) fn separate_long_lived(&mut self) {
+        self.separates_long_lived = true;
+    }
+
     /// Whether the request's block is kept away from short-lived ones.
     pub(crate) fn sets_apart(&self, request: &Request) -> bool {
         request.long_lived && self.separates_long_lived

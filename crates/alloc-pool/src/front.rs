@@ -30,10 +30,8 @@ pub(crate) trait Front: Placement {
     }
 
     /// Takes a free piece for a plain request, which has then been [served](Self::served).
-    #[inline(always)]
-    fn hit(&mut self, _: Locked<'_, Self>, want: Want, _: Stream) -> Option<Piece> {
-        self.take(want)
-    }
+    /// It may leave the rare ways of finding one to [`take`](Placement::take).
+    fn hit(&mut self, pool: Locked<'_, Self>, want: Want, stream: Stream) -> Option<Piece>;
 
     /// Hears of each piece that went to a request, however it was found.
     fn served(&mut self, _: Piece, _: Want) {}
@@ -74,6 +72,11 @@ pub(crate) type Locked<'a, P> = (&'a <P as Front>::Caches, &'a mut Blocks);
 
 impl Front for BestFit {
     type Caches = ();
+
+    #[inline(always)]
+    fn hit(&mut self, _: Locked<'_, Self>, want: Want, _: Stream) -> Option<Piece> {
+        self.cut(want.size, want.list)
+    }
 }
 
 /// Keeps all threads' caches empty while it lives.

@@ -42,6 +42,11 @@ impl Policy {
         if facts.shares_regions { Self::BestFit } else { Self::Pow2 }
     }
 
+    /// Whether it has a [`paging`](crate::PoolBuilder::paging) setting.
+    pub fn has_paging(self) -> bool {
+        !matches!(self, Self::Direct | Self::Bucket | Self::Pow2)
+    }
+
     /// The name that [`FromStr`] reads.
     pub fn name(self) -> &'static str {
         match self {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millpond_alloc_core::{Backend, Facts, Owner, Request};
+use millpond_alloc_core::{Backend, Facts, Owner, PagingMode, Request};
 
 use crate::handler::Handler;
 
@@ -12,6 +12,7 @@ pub(crate) struct Settings {
     pub(crate) facts: Facts,
     pub(crate) owner: Owner,
     pub(crate) handler: Option<Handler>,
+    pub(crate) paging: PagingMode,
     pub(crate) evict_at_limit: bool,
 }
 

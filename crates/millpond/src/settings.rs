@@ -4,7 +4,7 @@ use std::env::{self, VarError};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use millpond_alloc_core::{Bytes, Error, Facts, Result, ToBackend};
+use millpond_alloc_core::{Bytes, Error, Facts, PagingMode, Result, ToBackend};
 use millpond_alloc_pool::{Policy, Pool, PoolBuilder};
 
 /// Settings for a pool, written as `limit=80%,max_cached=2GiB,pool=best-fit`.
@@ -28,6 +28,8 @@ pub struct Settings {
     pub max_cached: Option<Amount>,
     /// The policy. `pool=default` leaves it unset.
     pub pool: Option<Policy>,
+    /// How best fit and the planned pool use virtual memory. Other pools have no use for it.
+    pub paging: Option<PagingMode>,
     /// A file to record the pool's trace in. Further pools add their device to its name, and
     /// further processes their rank or id.
     pub record: Option<PathBuf>,
@@ -87,6 +89,9 @@ const KEYS: &[(&str, Setter)] = &[
         settings.pool = (name != "default").then(|| name.parse()).transpose()?;
         Ok(())
     }),
+    ("paging", |settings, value| {
+        value.to_ascii_lowercase().parse().map(|mode| settings.paging = Some(mode))
+    }),
     ("record", |settings, value| {
         settings.record = Some(value.into());
         if value.is_empty() { Err(Error::Invalid("it needs a file name".into())) } else { Ok(()) }
@@ -140,6 +145,10 @@ impl Settings {
         let mut builder = Pool::builder(&backend);
         if let Some(policy) = self.pool {
             builder = builder.policy(policy);
+        }
+        let policy = self.pool.unwrap_or_else(|| Policy::default_for(backend.facts()));
+        if let Some(mode) = self.paging.filter(|_| policy.has_paging()) {
+            builder = builder.paging(mode);
         }
         if let Some(amount) = self.limit {
             builder = builder.limit(bytes("limit", amount)?);

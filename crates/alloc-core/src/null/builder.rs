@@ -32,7 +32,7 @@ impl NullBuilder {
         facts.max_region = 1 << 48;
         facts.total = 1 << 56;
         facts.reuse = Reuse::SameStream;
-        Self { facts, page_size: Some(2 << 20), anonymous: true, manual_fences: false, hook: None }
+        Self { facts, page_size: Some(2 << 20), anonymous: false, manual_fences: false, hook: None }
     }
 
     /// Makes it `null-fixed`, which has no paging.

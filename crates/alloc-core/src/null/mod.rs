@@ -17,6 +17,7 @@ mod builder;
 mod paging;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Mutex;
 
 use builder::Hook;
@@ -77,6 +78,8 @@ pub struct Counts {
     pub peak_reserved: u64,
     /// Regions and address ranges handed out.
     pub regions: u64,
+    /// Mappings of handles that exist now.
+    pub mappings: u64,
     /// Calls of every kind, failed ones included.
     pub calls: u64,
     /// Calls that gave memory back or moved it.
@@ -119,6 +122,22 @@ impl NullDevice {
     /// Whether memory stands behind all `len` bytes at `offset` of the region with this id.
     pub fn is_backed(&self, region: u64, offset: u64, len: u64) -> bool {
         lock(&self.state).is_backed(region, offset, len)
+    }
+
+    /// The memory behind `len` bytes at `offset` of the region with this id, if all are backed, as
+    /// runs in a numbering of the device's own. Two addresses share a byte just if it has one number.
+    pub fn physical(&self, region: u64, offset: u64, len: u64) -> Option<Vec<Range<u128>>> {
+        let state = lock(&self.state);
+        state.is_backed(region, offset, len).then_some(())?;
+        // Memory with one address goes by its region, and any other by its handle.
+        let number = |owner: u64, at: Range<u64>| {
+            let base = u128::from(owner) << 64;
+            base + u128::from(at.start)..base + u128::from(at.end)
+        };
+        let Some(range) = state.ranges.get(&region).filter(|_| !self.anonymous) else {
+            return Some(vec![number(2 * region, offset..offset + len)]);
+        };
+        Some(range.handles(offset, len).map(|(id, at)| number(2 * id + 1, at)).collect())
     }
 
     /// Finishes the work queued on `stream` so far.

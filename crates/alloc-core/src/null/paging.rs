@@ -1,6 +1,7 @@
 //! The null device's handles and mappings, and the rules that it holds their users to.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::{Call, NullDevice, State};
 use crate::{Error, Handle, Location, Paging, Region, Result};
@@ -37,6 +38,12 @@ impl Mappings {
 
     pub(super) fn is_backed(&self, start: u64, len: u64) -> bool {
         self.covers(start, len, |mapping| mapping.accessible)
+    }
+
+    /// The handles under these bytes, each with its share of them.
+    pub(super) fn handles(&self, start: u64, len: u64) -> impl Iterator<Item = (u64, Range<u64>)> {
+        let share = move |at, m: Mapping| start.max(at) - at..m.end.min(start + len) - at;
+        self.under(start, len).filter_map(move |(at, m)| Some((m.handle?, share(at, m))))
     }
 
     /// Adds anonymous memory, as one mapping with its neighbours.
@@ -91,6 +98,7 @@ impl State {
         let mapping = removed.ok_or_else(|| refused(at, len, "are not one mapping"))?;
         // Undoing a mapping that never came into use gives nothing back.
         self.counts.releases += u64::from(mapping.accessible);
+        self.counts.mappings -= u64::from(mapping.handle.is_some());
         mapping.handle.into_iter().for_each(|handle| self.let_go(handle));
         Ok(())
     }
@@ -106,7 +114,10 @@ impl State {
 
     /// Forgets a released range. Only a lost device's has mappings left.
     pub(super) fn release_range(&mut self, range: Mappings) {
-        range.0.into_values().filter_map(|m| m.handle).for_each(|handle| self.let_go(handle));
+        for handle in range.0.into_values().filter_map(|mapping| mapping.handle) {
+            self.counts.mappings -= 1;
+            self.let_go(handle);
+        }
     }
 }
 
@@ -169,6 +180,7 @@ unsafe impl Paging for NullDevice {
         let mapping = Mapping { end: at.offset + size, handle: Some(id), accessible: false };
         state.unmapped(at, size)?.0.insert(at.offset, mapping);
         state.handles.alive[id as usize].users += 1;
+        state.counts.mappings += 1;
         Ok(())
     }
 

@@ -1,7 +1,9 @@
 //! Virtual memory: the calls that a back end offers, and the one page table over them.
 
+mod mode;
 mod table;
 
+pub use mode::PagingMode;
 pub use table::PageTable;
 
 use crate::{Error, Location, Region, Result};

@@ -1,6 +1,6 @@
 //! Which handle is mapped where, for any back end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::{Handle, Paging};
@@ -116,6 +116,31 @@ impl PageTable {
             result = result.and(unsafe { self.unmap(range, offset, handle) });
         }
         result
+    }
+
+    /// Like [`decommit`](Self::decommit), and first takes the same memory out of `aliases`.
+    ///
+    /// # Safety
+    /// As for `decommit`, at each address of that memory.
+    pub unsafe fn decommit_everywhere<'a>(
+        &mut self,
+        (range, offset, len): (&Arc<Region>, u64, u64),
+        aliases: impl Iterator<Item = &'a Arc<Region>>,
+    ) -> Result<()> {
+        let going = self.mappings.range((range.id(), offset)..(range.id(), offset + len));
+        let shared = going.map(|(_, handle)| handle).filter(|handle| Arc::strong_count(handle) > 1);
+        let (shared, mut result) = (shared.map(Arc::as_ptr).collect::<HashSet<_>>(), Ok(()));
+        for alias in aliases.take_while(|_| !shared.is_empty()) {
+            let all = (alias.id(), 0)..(alias.id(), alias.size());
+            let found =
+                self.mappings.extract_if(all, |_, handle| shared.contains(&Arc::as_ptr(handle)));
+            for ((_, offset), handle) in found.collect::<Vec<_>>() {
+                // SAFETY: the caller's promise is passed on.
+                result = result.and(unsafe { self.unmap(alias, offset, handle) });
+            }
+        }
+        // SAFETY: as above.
+        result.and(unsafe { self.decommit(range, offset, len) })
     }
 
     /// Gives back a range, with whatever is mapped in it. An error is as for

@@ -3,6 +3,7 @@
 use millpond_alloc_core::internal::{Destination, Free, events};
 use millpond_alloc_core::{Allocator, Block, Error, PlanExit, Request, Result, Reuse, Stream};
 
+use super::supply::Tries;
 use super::{Engine, State};
 use crate::attempt::Attempt;
 use crate::blocks::{Backing, check_growth, flag, no_space_after};
@@ -112,34 +113,30 @@ impl<P: Front> Engine<P> {
                 .map(|()| (Block::empty(align, request.stream), Fresh::new()));
         }
         let align = if align > facts.alignment { align } else { 1 };
-        let mut fresh = Fresh::new();
+        let mut tries = Tries::default();
         let (block, hit) = match self.take_cached(request, align)? {
             Some(block) => (block, true),
-            None => {
-                let mut shed = false;
-                self.retry(request.size, |device, gathered| {
-                    let mut guard = self.state();
-                    let state = &mut *guard;
-                    let (want, cached) = self.take(state, request, align)?;
-                    let apart = state.lists.sets_apart(request);
-                    let spare = || state.placement.take(Want { list: SPARE, ..want });
-                    let cached = cached.or_else(|| (!apart || gathered).then(spare)?);
-                    drop(guard);
-                    fresh.clear();
-                    let supplied = self.supply(device, want, cached, &mut shed, &mut fresh)?;
-                    Ok(supplied.map(|piece| {
-                        let state = &mut *self.state();
-                        state.blocks.counters.misses += u64::from(cached.is_none());
-                        if P::SPLITS && !apart {
-                            state.lists.adopt_spare(&mut state.placement, want.list);
-                        }
-                        (self.hand_out(state, piece, want, request), cached.is_some())
-                    }))
-                })?
-            }
+            None => self.retry(request.size, |device, gathered| {
+                let mut guard = self.state();
+                let state = &mut *guard;
+                let (want, cached) = self.take(state, request, align)?;
+                let apart = state.lists.sets_apart(request);
+                let spare = || state.placement.take(Want { list: SPARE, ..want });
+                let cached = cached.or_else(|| (!apart || gathered).then(spare)?);
+                drop(guard);
+                let supplied = self.supply(device, want, cached, &mut tries)?;
+                Ok(supplied.map(|piece| {
+                    let state = &mut *self.state();
+                    state.blocks.counters.misses += u64::from(cached.is_none());
+                    if P::SPLITS && !apart {
+                        state.lists.adopt_spare(&mut state.placement, want.list);
+                    }
+                    (self.hand_out(state, piece, want, request), cached.is_some())
+                }))
+            })?,
         };
         events::allocated(&facts.name, request, hit);
-        Ok((block, fresh))
+        Ok((block, tries.fresh))
     }
 
     fn take_cached(&self, request: &Request, align: u64) -> Result<Option<Block>> {
@@ -276,10 +273,10 @@ impl<P: Front> Engine<P> {
             let padded = match Backing::of(token) {
                 Backing::Growable(range) => {
                     let len = self.memory.committed(size) - self.memory.committed(block.size());
-                    if self.is_hopeless(&state, len) {
+                    drop(state);
+                    if self.is_hopeless(device, len) {
                         return Ok(Attempt::Hopeless);
                     }
-                    drop(state);
                     Attempt::Done(device.grow(range, len).map(|()| len)?)
                 }
                 Backing::Piece(slot) => {
@@ -297,7 +294,7 @@ impl<P: Front> Engine<P> {
                         return Err(no_space_after());
                     };
                     drop(state);
-                    self.back(device, window, &mut Fresh::new())?.map(|_| want.size)
+                    self.back(device, window, &mut Tries::default())?.map(|_| want.size)
                 }
             };
             Ok(padded.map(|padded| self.state().blocks.grown(token, more, padded)))

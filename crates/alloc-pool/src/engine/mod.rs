@@ -9,6 +9,7 @@ mod blocks;
 mod planning;
 mod release;
 mod retry;
+mod supply;
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,8 +17,8 @@ use std::sync::Arc;
 use crossbeam_utils::CachePadded;
 use millpond_alloc_core::internal::{Deferred, Destination, Free, events};
 use millpond_alloc_core::{
-    Allocator, Backend, Block, CaptureId, Error, ForeignBlock, PlanExit, Request, Result, Reuse,
-    Snapshot, Stats, Stream,
+    Allocator, Backend, Block, CaptureId, Error, ForeignBlock, PagingMode, PlanExit, Request,
+    Result, Reuse, Snapshot, Stats, Stream,
 };
 
 use crate::blocks::{Blocks, flag};
@@ -53,11 +54,11 @@ struct State<P> {
 
 impl<P: Front> Engine<P> {
     pub(crate) fn new(settings: Settings, placement: P, caches: P::Caches) -> Self {
-        let Settings { backend, facts, owner, .. } = &settings;
-        let lists = FreeLists::new(facts.reuse, P::SPLITS && backend.paging().is_none());
+        let Settings { backend, facts, owner, paging, .. } = &settings;
+        let lists = FreeLists::new(facts.reuse, P::SPLITS && *paging == PagingMode::Off);
         let blocks = Blocks::new(*owner);
         let state = State { placement, lists, blocks, max_cached: None, trim_at_thaw: false };
-        let memory = Memory::new(backend.clone(), facts.clone());
+        let memory = Memory::new(backend.clone(), facts.clone(), *paging);
         let state = CachePadded::new(Lock::new(state));
         let deferred = Deferred::default();
         Self { settings, caches, on_step: |_| {}, on_start: |_| {}, memory, deferred, state }
@@ -73,9 +74,8 @@ impl<P: Front> Engine<P> {
     /// The stats that cost little to find.
     fn totals(&self, state: &State<P>) -> Stats {
         let mut stats = state.blocks.counters.stats();
-        self.memory.usage().report(&mut stats);
+        self.memory.report(&mut stats);
         self.deferred.report(&mut stats);
-        stats.pending += self.memory.stale();
         stats.held += state.lists.held();
         stats.max_cached = state.max_cached;
         stats.with_rest_cached()

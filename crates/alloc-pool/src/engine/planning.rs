@@ -5,9 +5,9 @@ use std::sync::Arc;
 use millpond_alloc_core::{Allocator, Result};
 use millpond_alloc_plan::Plan;
 
+use super::supply::Tries;
 use super::{Engine, Settings, State};
 use crate::attempt::Attempt;
-use crate::memory::Fresh;
 use crate::piece::{SPARE, Want};
 use crate::placement::Placement;
 use crate::planner::{Next, Planner, Start, solve};
@@ -70,7 +70,7 @@ impl Engine<Planner> {
 
     /// Does nothing once the plan has failed to get an arena, or has lost those that it had.
     fn take_arena(&self, index: usize, want: Want) -> Result<()> {
-        let mut shed = false;
+        let mut tries = Tries::default();
         self.try_each_step(&mut |device, _| {
             let mut guard = self.state();
             let State { placement: planner, lists, .. } = &mut *guard;
@@ -79,7 +79,7 @@ impl Engine<Planner> {
             }
             let cached = planner.take(want).or_else(|| planner.take(Want { list: SPARE, ..want }));
             drop(guard);
-            let arena = self.supply(device, want, cached, &mut shed, &mut Fresh::new())?;
+            let arena = self.supply(device, want, cached, &mut tries)?;
             // Under the guard, so that `verify` and requests that run short always find it.
             Ok(arena.map(|arena| self.state().placement.add_arena(arena)))
         })

@@ -1,7 +1,7 @@
 //! Memory on its way back: from fences to the cache, and from the cache to the device.
 
 use millpond_alloc_core::internal::{Destination, contain};
-use millpond_alloc_core::{Allocator, Error, PlanExit, Result, Stream};
+use millpond_alloc_core::{Allocator, Error, PagingMode, PlanExit, Result, Stream};
 
 use super::{Engine, State};
 use crate::free_lists::{Freed, Role, Withdrawn};
@@ -247,7 +247,7 @@ impl<P: Front> Engine<P> {
 
     /// Gives back the pages that a failed request collected, which others may need.
     pub(super) fn release_spare(&self) -> Result<()> {
-        if P::SPLITS && self.memory.page().is_ok() {
+        if self.memory.paging() != PagingMode::Off {
             self.release_idle(&mut self.state(), SPARE);
         }
         self.collect().map(drop)

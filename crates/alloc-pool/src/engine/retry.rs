@@ -1,4 +1,4 @@
-//! A miss: getting memory from the device, and what is tried, in this order, before giving up.
+//! The out-of-memory retry: what is tried, in this order, before a request fails.
 //!
 //! 1. Take back the blocks whose fences have passed.
 //! 2. Release or move idle memory, with that of threads' caches and of a plan.
@@ -6,16 +6,14 @@
 //! 4. Gather the free ranges of all streams, so that they merge.
 //! 5. Call the user's handler, and start again if it helped.
 
-use millpond_alloc_core::internal::{Destination, Free, events};
-use millpond_alloc_core::{Allocator, Error, OutOfMemory, Result, Stats};
+use millpond_alloc_core::internal::{Destination, events};
+use millpond_alloc_core::{Allocator, Error, OutOfMemory, Result};
 
-use super::{Engine, State};
+use super::Engine;
 use crate::attempt::Attempt;
-use crate::free_lists::{Freed, Role};
 use crate::front::Front;
-use crate::memory::{DeviceGuard, Fresh};
-use crate::piece::{Piece, Want};
-use crate::placement::{Claim, Pick, Site, Window};
+use crate::memory::DeviceGuard;
+use crate::placement::Pick;
 
 /// How often a handler may ask for a retry without having freed anything in this pool. It may
 /// have freed another pool's memory on the same device, which we cannot see.
@@ -23,9 +21,6 @@ const BLIND_RETRIES: u32 = 3;
 
 /// How often one request starts over because other threads got in between.
 const RACES: u32 = 8;
-
-/// Slots have 32 bits, and each block can leave a free node and a gap beside it.
-const MAX_BLOCKS: u64 = 1 << 30;
 
 impl<P: Front> Engine<P> {
     /// Repeats `attempt`, which is told whether step 4 has run, until a request of `size` bytes
@@ -115,7 +110,7 @@ impl<P: Front> Engine<P> {
 
     /// Starts `bytes` of idle memory on its way to where another try can use it: memory that no
     /// work can touch goes back to the device, and the rest becomes spare after a fence.
-    fn make_room<T>(&self, bytes: u64) -> Attempt<T> {
+    pub(super) fn make_room<T>(&self, bytes: u64) -> Attempt<T> {
         let state = &mut *self.state();
         for (busy, to) in [(false, Destination::Device), (true, Destination::Cache)] {
             let idle = self.withdraw(state, Pick::Idle(bytes), |stream| stream.is_some() == busy);
@@ -124,101 +119,5 @@ impl<P: Front> Engine<P> {
             }
         }
         Attempt::Short(bytes)
-    }
-
-    pub(super) fn is_hopeless(&self, state: &State<P>, size: u64) -> bool {
-        let lacking = size.saturating_sub(self.memory.room());
-        let beyond = |all: Stats| lacking > all.cached + all.pending;
-        lacking > 0 && beyond(self.totals(state)) || state.blocks.counters.active() >= MAX_BLOCKS
-    }
-
-    /// One try at getting the wanted piece, unless it was `cached`. `shed` lasts from try to try.
-    pub(super) fn supply(
-        &self,
-        device: &mut DeviceGuard<'_>,
-        want: Want,
-        cached: Option<Piece>,
-        shed: &mut bool,
-        fresh: &mut Fresh,
-    ) -> Result<Attempt<Piece>> {
-        let mut state = self.state();
-        let mut claim = match cached {
-            Some(piece) => Claim::Ready(piece),
-            None if self.is_hopeless(&state, want.size) => Claim::Blocked,
-            None => state.placement.claim(want, Site::Anywhere),
-        };
-        if P::SPLITS && matches!(claim, Claim::Region(_)) && !std::mem::replace(shed, true) {
-            // Empty regions that could have served it, had they been large enough, go first.
-            return Ok(Attempt::Again(self.release_idle(&mut state, want.list)));
-        }
-        drop(state);
-        loop {
-            let lacking = || want.size.saturating_sub(self.memory.room());
-            let area = match claim {
-                Claim::Ready(piece) => return Ok(Attempt::Done(piece)),
-                Claim::Blocked => return Ok(Attempt::Hopeless),
-                Claim::Pages(window) => return self.back(device, window, fresh),
-                Claim::Region(_) if !self.settings.evict_at_limit && lacking() > 0 => {
-                    return Ok(Attempt::Short(lacking()));
-                }
-                Claim::Region(size) => {
-                    device.acquire(want, size).inspect(|area| fresh.push(0..area.size))?
-                }
-                // No page can move now, so a new range would stay empty.
-                Claim::Addresses if !self.deferred.can_release() && lacking() > 0 => {
-                    return Ok(Attempt::Short(want.size));
-                }
-                Claim::Addresses => device.reserve(want)?,
-            };
-            let mut state = self.state();
-            state.blocks.set_region(area.index, Some(device.region(area.index).clone()));
-            claim = state.placement.claim(want, Site::New(area));
-        }
-    }
-
-    /// Puts memory behind a window: new pages while there is room, then idle ones from elsewhere.
-    pub(super) fn back(
-        &self,
-        device: &mut DeviceGuard<'_>,
-        mut window: Window,
-        fresh: &mut Fresh,
-    ) -> Result<Attempt<Piece>> {
-        let backed =
-            device.commit(&mut window, fresh).and_then(|()| self.move_into(device, &mut window));
-        // Room is made while the window still stands, so that its own pages are not chosen.
-        let lacking = window.missing();
-        let failure =
-            backed.map(|()| if lacking > 0 { self.make_room(lacking) } else { Attempt::Hopeless });
-        let settled = self.state().placement.settle(window);
-        if let Err(Some(range)) = settled {
-            // Even bare addresses go back only outside a capture's scope, so they queue.
-            self.deferred.push(Free::new(Freed::Range(range), 0, Destination::Device));
-            self.release_ready(device)?;
-        }
-        settled.map_or(failure, |piece| Ok(Attempt::Done(piece)))
-    }
-
-    fn move_into(&self, device: &mut DeviceGuard<'_>, window: &mut Window) -> Result<()> {
-        while let Some(gap) = window.next_gap() {
-            let sources = self
-                .withdraw(&mut self.state(), Pick::Idle(gap.size), |s| s.is_none())
-                .into_pieces();
-            if sources.is_empty() {
-                break;
-            }
-            for (index, &source) in sources.iter().enumerate() {
-                // SAFETY: these are whole pages of lists that no queued work can touch, and no
-                // more of them than the gap holds. Once moved, they are gone from where they were.
-                let moved = unsafe {
-                    device.move_pages(source, window).map(|()| self.forget(device, source))
-                };
-                if let Err(error) = moved {
-                    let State { placement, lists, .. } = &mut *self.state();
-                    lists.put(placement, &sources[index..], Role::Spare);
-                    return Err(error);
-                }
-            }
-        }
-        Ok(())
     }
 }

@@ -52,7 +52,9 @@ impl DeviceGuard<'_> {
             return Err(Error::DeviceFull(len - room));
         }
         // SAFETY: these are whole pages of the block's own range, past all that it committed.
-        match unsafe { regions.pages.commit(range, growable.committed, len, page) } {
+        match unsafe {
+            regions.pages.commit(range, growable.committed, len, self.memory.handle_size(len, page))
+        } {
             Err(Error::DeviceFull(_)) => Err(Error::DeviceFull(len)),
             answer => answer.map(|()| growable.committed += len),
         }

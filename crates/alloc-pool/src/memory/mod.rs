@@ -9,10 +9,12 @@ mod pages;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use millpond_alloc_core::internal::{Locked, PageTable, Usage, events, lock};
-use millpond_alloc_core::{Backend, Error, Facts, Location, Region, Result, Stream};
+use millpond_alloc_core::{
+    Backend, Error, Facts, Location, PagingMode, Region, Result, Stats, Stream,
+};
 
 pub(crate) use growable::Growable;
 
@@ -30,12 +32,18 @@ pub(crate) struct Memory {
     /// The thread that has the guard, or zero.
     holder: AtomicUsize,
     stale: AtomicU64,
+    paging: PagingMode,
+    /// Why paging was given up.
+    refused: OnceLock<String>,
 }
 
 struct Regions {
     pages: PageTable,
     entries: Vec<Option<(Arc<Region>, Kind)>>,
     unused: Vec<RegionIndex>,
+    /// Whether a shared range has ever had a page and, until then, why the last try failed.
+    has_paged: bool,
+    refusal: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -44,6 +52,8 @@ enum Kind {
     Whole,
     /// Addresses that blocks share.
     Range,
+    /// Addresses at which pages of those are mapped a second time.
+    Stitch,
     Growable(Growable),
 }
 
@@ -55,11 +65,12 @@ impl Drop for Regions {
 }
 
 impl Memory {
-    pub(crate) fn new(backend: Arc<dyn Backend>, facts: Facts) -> Self {
+    pub(crate) fn new(backend: Arc<dyn Backend>, facts: Facts, paging: PagingMode) -> Self {
         let (usage, entries, unused, holder, stale): (Arc<Usage>, _, _, _, _) = Default::default();
         let pages = PageTable::new(backend.clone(), usage.clone());
-        let regions = Mutex::new(Regions { pages, entries, unused });
-        Self { backend, facts, usage, regions, holder, stale }
+        let regions =
+            Mutex::new(Regions { pages, entries, unused, has_paged: false, refusal: None });
+        Self { backend, facts, usage, regions, holder, stale, paging, refused: OnceLock::new() }
     }
 
     pub(crate) fn usage(&self) -> &Usage {
@@ -74,6 +85,17 @@ impl Memory {
     /// Bytes that the driver would not take back. They count as pending.
     pub(crate) fn stale(&self) -> u64 {
         self.stale.load(Relaxed)
+    }
+
+    pub(crate) fn paging(&self) -> PagingMode {
+        self.refused.get().map_or(self.paging, |_| PagingMode::Off)
+    }
+
+    /// Fills in its columns of the stats.
+    pub(crate) fn report(&self, stats: &mut Stats) {
+        self.usage.report(stats);
+        stats.pending += self.stale();
+        (stats.paging, stats.paging_refused) = (self.paging(), self.refused.get().cloned());
     }
 
     /// Waits for the guard. It fails, and does not hang, on a thread that has it already.
@@ -169,7 +191,7 @@ impl DeviceGuard<'_> {
         grain: u64,
         ask: impl Fn(&PageTable, u64) -> Result<Arc<Region>>,
     ) -> Result<Option<Area>> {
-        let Regions { pages, entries, unused } = &mut *self.regions;
+        let Regions { pages, entries, unused, .. } = &mut *self.regions;
         if (entries.len() - unused.len()) as u64 >= self.memory.facts.max_regions {
             return Ok(None);
         }
@@ -202,7 +224,7 @@ impl DeviceGuard<'_> {
         self.regions.unused.push(index);
         self.evicted.1 += match kind {
             Kind::Whole => region.size(),
-            Kind::Range => 0,
+            Kind::Range | Kind::Stitch => 0,
             Kind::Growable(growable) => growable.committed,
         };
         if !matches!(kind, Kind::Whole) {
@@ -240,7 +262,7 @@ mod tests {
     #[test]
     fn a_region_shrinks_to_the_limit_and_a_refusal_names_what_is_lacking() -> Result<()> {
         let backend = NullDevice::builder().fixed().build()?;
-        let memory = Memory::new(backend.clone(), backend.facts().clone());
+        let memory = Memory::new(backend.clone(), backend.facts().clone(), PagingMode::Off);
         memory.usage().set_limit(Some(10 * MIB));
         let (mut device, want) = (memory.lock()?, Want { size: 4 * MIB, align: 1, list: 0 });
         let area = device.acquire(want, 8 * MIB)?;

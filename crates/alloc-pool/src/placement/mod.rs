@@ -15,7 +15,8 @@ use crate::piece::{Area, List, Piece, RegionIndex, Slot, Want};
 /// Where a piece that no free one can give may lie.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Site {
-    Anywhere,
+    /// The pool may grow by this many bytes before it should look for a tighter way.
+    Anywhere { headroom: u64 },
     /// Right after a taken piece, which it then joins.
     After(Slot),
     /// At the start of the region or range that the last claim asked for.
@@ -40,9 +41,10 @@ pub(crate) enum Claim {
 /// take back as they are.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Pick {
-    /// The oldest idle ones, until they amount to this many bytes.
+    /// The oldest idle ones, until they amount to this many bytes. `u64::MAX` takes unused
+    /// stitches too.
     Idle(u64),
-    /// The idle ones that put it [over its cap](Placement::is_over_cap).
+    /// The idle ones that put it [over its cap](Placement::is_over_cap), and stitches past their bound.
     Excess,
     /// All of them, oldest first.
     All,
@@ -78,6 +80,9 @@ pub(crate) trait Placement: Send + 'static {
     /// Forgets an idle piece whose memory is gone. Returns its region if nothing is left in it.
     fn forget(&mut self, slot: Slot) -> Option<RegionIndex>;
 
+    /// Goes over to whole regions. It has no piece yet.
+    fn stop_paging(&mut self) {}
+
     /// Sets how many idle bytes it should hold at most.
     fn cap_idle(&mut self, cap: Option<u64>);
 
@@ -87,7 +92,7 @@ pub(crate) trait Placement: Send + 'static {
     /// Free pieces in `list`.
     fn count(&self, list: List) -> u64;
 
-    /// Every backed piece, with its list if it is free.
+    /// Every backed piece at its home address, with its list if it is free.
     fn pieces(&self) -> Vec<(Piece, Option<List>)>;
 
     /// Checks its own structure.

@@ -1,16 +1,23 @@
 //! A piece in the making.
 
-use crate::piece::{List, Piece, Slot, Want};
+use crate::piece::{Area, List, Piece, Slot, Want};
 
 /// Addresses set aside for one block while memory is put behind their gaps.
 #[derive(Debug)]
 #[must_use]
 pub(crate) struct Window {
     pub(super) want: Want,
-    /// In address order.
+    /// In the order of the block's bytes.
     pub(super) parts: Vec<Part>,
     /// The taken piece that it extends.
     pub(super) after: Option<Slot>,
+    /// For a stitch, whose parts lie apart: the bytes of the first handle before them, and those of
+    /// the last after them.
+    pub(super) margins: Option<[u64; 2]>,
+    /// The range in which they are mapped side by side, once they are.
+    pub(crate) stitch: Option<Area>,
+    /// The handles that were made for it.
+    pub(crate) handles: Vec<Piece>,
     /// Idle pages move here before the pool grows past this many bytes. It is not a limit.
     pub(crate) ceiling: u64,
 }
@@ -25,6 +32,29 @@ pub(super) struct Part {
 }
 
 impl Window {
+    pub(super) fn new(want: Want) -> Self {
+        let (parts, after, margins, stitch, handles) = Default::default();
+        Self { want, parts, after, margins, stitch, handles, ceiling: u64::MAX }
+    }
+
+    /// Whether it has all its memory, and only needs that mapped side by side.
+    pub(crate) fn needs_stitch(&self) -> bool {
+        self.margins.is_some() && self.stitch.is_none() && self.missing() == 0
+    }
+
+    /// The whole handles that its stitch maps, in order.
+    pub(crate) fn mapped(&self) -> Vec<Piece> {
+        let mut pieces: Vec<_> = self.parts.iter().map(|part| part.piece).collect();
+        let [lead, trail] = self.margins.unwrap_or_default();
+        if let Some(first) = pieces.first_mut() {
+            (first.offset, first.size) = (first.offset - lead, first.size + lead);
+        }
+        if let Some(last) = pieces.last_mut() {
+            last.size += trail;
+        }
+        pieces
+    }
+
     /// Bytes that still lack memory.
     pub(crate) fn missing(&self) -> u64 {
         self.parts.iter().map(|part| part.piece.size - part.backed).sum()

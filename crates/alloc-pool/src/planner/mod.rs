@@ -199,6 +199,10 @@ impl Placement for Planner {
         self.fit.forget(slot)
     }
 
+    fn stop_paging(&mut self) {
+        self.fit.stop_paging();
+    }
+
     fn cap_idle(&mut self, cap: Option<u64>) {
         self.fit.cap_idle(cap);
     }
@@ -214,7 +218,7 @@ impl Placement for Planner {
 
     fn pieces(&self) -> Vec<(Piece, Option<List>)> {
         let (mut pieces, blocks) = (self.fit.pieces(), self.fit.planned());
-        pieces.retain(|(piece, _)| !self.arenas.contains(piece));
+        pieces.retain(|(piece, _)| self.arenas.iter().all(|arena| arena.slot != piece.slot));
         for &arena in &self.arenas {
             let between =
                 |offset, end| (Piece { offset, size: end - offset, ..arena }, Some(self.list));
@@ -227,7 +231,8 @@ impl Placement for Planner {
             }
             pieces.push(between(from, end));
         }
-        pieces
+        let at_home = |(piece, list)| self.fit.at_home(piece).into_iter().map(move |p| (p, list));
+        pieces.into_iter().flat_map(at_home).collect()
     }
 
     fn verify(&self) -> Result<(), String> {
@@ -268,7 +273,7 @@ impl Planner {
     #[inline(never)]
     fn hit_unplanned(&mut self, size: u64, list: List) -> Option<Slot> {
         let want = Want { size, align: 1, list };
-        let slot = self.fit.take(want)?.slot;
+        let slot = self.fit.cut(size, list)?.slot;
         self.served_unplanned(slot, want);
         Some(slot)
     }

@@ -139,14 +139,16 @@ impl Planner {
     }
 
     /// The list whose idle memory a plan that has just started makes needless, if any. Fixed
-    /// regions stay where steps vary, for the next larger one.
+    /// regions stay where steps vary, for the next larger one, and stitching leaves too little
+    /// to be worth a wait.
     pub(crate) fn leftovers(&self) -> Option<List> {
-        (self.fit.page().is_some() || !self.learner.varies()).then_some(self.list)
+        let fixed = self.fit.page().is_none();
+        (self.moves_pages() || fixed && !self.learner.varies()).then_some(self.list)
     }
 
     /// Notes what the pool reserves, now that the leftovers are gone.
     pub(crate) fn lower_ceiling(&mut self, reserved: u64) {
-        if !self.given && self.fit.page().is_some() {
+        if !self.given && self.moves_pages() {
             self.ceiling = Some(reserved);
         }
     }
@@ -207,8 +209,12 @@ impl Planner {
         {
             return false;
         }
-        (self.budget, self.ceiling) = (Some(budget), page.map(|_| stats.reserved));
+        (self.budget, self.ceiling) = (Some(budget), self.moves_pages().then_some(stats.reserved));
         true
+    }
+
+    fn moves_pages(&self) -> bool {
+        self.fit.page().is_some() && !self.fit.is_stitching()
     }
 
     fn set_plan(&mut self, plan: Option<Plan>) {

@@ -13,6 +13,7 @@ mod planning_at_random;
 mod random;
 #[cfg(feature = "plan")]
 mod script;
+mod stitching;
 mod streams;
 mod support;
 mod threads;

@@ -93,11 +93,14 @@ impl Model {
     /// graph's temporaries.
     fn check_available(&mut self, place: Extent, stream: Stream, made_in: Option<u32>) {
         self.forget_finished_work();
-        assert!(!self.live.iter().any(|(_, claim)| claim.place.overlaps(place)), "two owners");
+        assert!(
+            !self.live.iter().any(|(_, claim)| claim.place.collides(place, &self.device)),
+            "two owners"
+        );
         let (scope, reuse) = (self.recording_on(stream), self.device.facts().reuse);
         let others =
             self.freed.iter().filter(|claim| made_in.is_none() || claim.made_in != made_in);
-        for claim in others.filter(|claim| claim.place.overlaps(place)) {
+        for claim in others.filter(|claim| claim.place.collides(place, &self.device)) {
             let ordered = |fence: &Fence| reuse == Reuse::SameStream && fence.stream() == stream;
             assert!(claim.work.iter().all(ordered), "{stream} got {place:?} from under {claim:?}");
             let inside = |&graph: &u32| Some(graph) == scope && claim.made_in == scope;
@@ -114,10 +117,9 @@ impl Model {
 
     /// The bytes of the pages that live blocks touch.
     pub(crate) fn pinned(&self, page: u64) -> u64 {
-        let places = self.live.iter().map(|(_, claim)| claim.place);
-        let pages = places.flat_map(|at| {
-            (at.start / page..at.end.div_ceil(page)).map(move |number| (at.region, number))
-        });
+        let runs = self.live.iter().flat_map(|(_, claim)| claim.place.memory(&self.device));
+        let pages =
+            runs.flat_map(|run| run.start / u128::from(page)..run.end.div_ceil(page.into()));
         pages.collect::<BTreeSet<_>>().len() as u64 * page
     }
 }

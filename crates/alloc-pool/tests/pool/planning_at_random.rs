@@ -118,7 +118,7 @@ fn threads_that_allocate_trim_and_end_steps_share_no_bytes_and_never_run_out() -
                     let block = take_on(pool, size, stream)?;
                     let (place, mut live) = (Extent::of(&block), live.lock().expect("a lock"));
                     assert!(place.is_backed(device));
-                    assert!(!live.iter().any(|other| other.overlaps(place)), "two owners");
+                    assert!(!live.iter().any(|other| other.collides(place, device)), "two owners");
                     live.push(place);
                     blocks.push(block);
                 }

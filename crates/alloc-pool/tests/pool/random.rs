@@ -6,7 +6,7 @@ use std::thread;
 
 use fastrand::Rng;
 use millpond_alloc_core::null::Call;
-use millpond_alloc_core::{Backend, Capture, Error, Request, Result, Reuse, Stream};
+use millpond_alloc_core::{Backend, Capture, Error, PagingMode, Request, Result, Reuse, Stream};
 use millpond_alloc_pool::{Policy, Pool};
 
 use crate::model::{Graph, Model};
@@ -31,7 +31,15 @@ impl Run {
     fn new(policy: Policy, seed: u64, faulty: bool) -> Result<Self> {
         let mut rng = Rng::with_seed(seed);
         let (builder, unit) = match seed % 2 {
-            0 => (null().page_size(PAGE).max_region([64 * PAGE, GIB][rng.usize(..2)]), PAGE),
+            // So many pages that handles grow.
+            0 if seed % 10 == 4 => (null().page_size(PAGE / 4), 8 * PAGE),
+            0 => (
+                null()
+                    .anonymous(seed % 10 == 8)
+                    .page_size(PAGE)
+                    .max_region([64 * PAGE, GIB][rng.usize(..2)]),
+                PAGE,
+            ),
             _ => (null().fixed(), MIB / 2),
         };
         let builder = match seed / 2 % 4 {
@@ -43,7 +51,9 @@ impl Run {
         let (is_armed, dice) = (armed.clone(), Mutex::new(rng.fork()));
         let fault = move |call| match call {
             _ if !is_armed.load(Relaxed) || dice.lock().expect("a lock").u8(..12) > 0 => Ok(()),
-            Call::Acquire(size) | Call::Reserve(size) | Call::Commit(size) if size % 3 > 0 => {
+            Call::Acquire(size) | Call::Reserve(size) | Call::Commit(size) | Call::Map(size)
+                if size % 3 > 0 =>
+            {
                 Err(Error::DeviceFull(size))
             }
             _ => Err(Error::Device("injected".into())),
@@ -54,6 +64,7 @@ impl Run {
         let pool = match (policy, seed % 3) {
             (Policy::Bucket, 0) => pool.granularity(unit / 3),
             (Policy::Bucket | Policy::Pow2, 1) => pool.max_blocks_per_class(rng.usize(..40)),
+            _ if policy.has_paging() && seed % 10 == 6 => pool.paging(PagingMode::Move),
             _ => pool,
         };
         let pool = pool.build()?;
@@ -74,7 +85,7 @@ impl Run {
         result
     }
 
-    fn is_calm(&self) -> bool {
+    fn can_release(&self) -> bool {
         !self.pool.is_frozen() && !self.model.graphs.iter().any(|graph| graph.recording)
     }
 
@@ -116,7 +127,7 @@ impl Run {
         }
         let stats = self.pool.stats();
         assert!(largest_free < size, "{size} bytes were refused: {stats}");
-        if is_paged(&self.pool) {
+        if is_paged(&self.pool) && self.unit == PAGE {
             let room = stats.limit.unwrap_or(u64::MAX).min(self.model.device.facts().total);
             let need = self.model.pinned(PAGE) + size.next_multiple_of(PAGE);
             assert!(need > room, "{size} bytes were refused, and {need} fit: {stats}");
@@ -208,7 +219,7 @@ impl Run {
 
     fn step(&mut self, number: u32) -> Result<()> {
         let device = self.model.device.clone();
-        let (before, was_calm) = (device.counts(), self.is_calm());
+        let (before, could_release) = (device.counts(), self.can_release());
         let which = self.rng.usize(..3);
         let stream = self.streams[which];
         let cap = self.rng.bool().then_some(self.rng.u64(..100) * self.unit);
@@ -245,10 +256,10 @@ impl Run {
         assert_eq!(stats.live, self.model.live.iter().map(|(block, _)| block.size()).sum::<u64>());
         assert_eq!(stats.active, self.model.live.len() as u64);
         assert!(after.reserved <= stats.limit.unwrap_or(u64::MAX).max(before.reserved));
-        if has_classes(self.policy) && self.is_calm() && !self.faulty {
+        if has_classes(self.policy) && self.can_release() && !self.faulty {
             assert!(stats.cached <= stats.max_cached.unwrap_or(u64::MAX), "{stats}");
         }
-        if !was_calm && !self.is_calm() {
+        if !could_release && !self.can_release() {
             assert_eq!(after.releases, before.releases, "a release was not put off");
             assert!(after.waits == before.waits || self.pool.is_frozen(), "a wait was not put off");
         }
@@ -272,7 +283,7 @@ fn has_classes(policy: Policy) -> bool {
 
 /// `MILLPOND_SEEDS` makes the search longer.
 fn check(policies: &[Policy], faulty: bool) -> Result<()> {
-    let seeds = std::env::var("MILLPOND_SEEDS").ok().and_then(|n| n.parse().ok()).unwrap_or(24);
+    let seeds = std::env::var("MILLPOND_SEEDS").ok().and_then(|n| n.parse().ok()).unwrap_or(30);
     for &policy in policies {
         let mut planned = 0;
         for seed in 0..seeds {

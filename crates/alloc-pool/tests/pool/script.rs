@@ -110,7 +110,10 @@ impl<'a> Program<'a> {
                     let block = take_on(self.pool, size, self.stream)?;
                     let place = Extent::of(&block);
                     let mut others = self.places().chain(self.forbidden);
-                    assert!(!others.any(|other| other.overlaps(place)), "{op:?} has two owners");
+                    assert!(
+                        !others.any(|other| other.collides(place, self.device)),
+                        "{op:?} has two owners"
+                    );
                     drop(others);
                     self.lost.extend(self.named.insert(name, block));
                 }

@@ -1,5 +1,6 @@
 //! Small tools that the cases share.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use millpond_alloc_core::null::NullBuilder;
@@ -108,6 +109,20 @@ impl Extent {
 
     pub(crate) fn overlaps(self, other: Self) -> bool {
         self.region == other.region && self.start.max(other.start) < self.end.min(other.end)
+    }
+
+    /// Its physical bytes, or none if it is not backed.
+    pub(crate) fn memory(self, device: &NullDevice) -> Vec<Range<u128>> {
+        let runs = device.physical(self.region, self.start, self.end - self.start);
+        runs.filter(|_| self.start < self.end).unwrap_or_default()
+    }
+
+    /// Whether the two have an address or, through a stitch, a physical byte in common.
+    pub(crate) fn collides(self, other: Self, device: &NullDevice) -> bool {
+        let theirs = other.memory(device);
+        let shared =
+            |a: &Range<u128>| theirs.iter().any(|b| a.start.max(b.start) < a.end.min(b.end));
+        self.overlaps(other) || self.memory(device).iter().any(shared)
     }
 
     pub(crate) fn is_backed(self, device: &NullDevice) -> bool {

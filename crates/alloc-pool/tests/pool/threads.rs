@@ -31,7 +31,7 @@ fn racing_threads_share_no_byte_and_keep_the_limit() -> Result<()> {
                     match take_on(pool, rng.u64(1..4 * MIB), Stream::new(seed)) {
                         Ok(block) => {
                             let (place, mut places) = (Extent::of(&block), places());
-                            assert!(!places.iter().any(|other| other.overlaps(place)));
+                            assert!(!places.iter().any(|other| other.collides(place, device)));
                             places.push(place);
                             mine.push(block);
                         }
@@ -72,7 +72,7 @@ fn hits_go_on_during_a_slow_device_call() -> Result<()> {
         let ((entered, has_entered), (resume, may_resume)) = (channel(), channel());
         let may_resume = Mutex::new(may_resume);
         let stall = move |call| match call {
-            Call::Acquire(size) | Call::Commit(size) if size >= 64 * MIB => {
+            Call::Acquire(size) | Call::SetAccess(size) if size >= 64 * MIB => {
                 entered.send(()).expect("the test waits");
                 let receiver = may_resume.lock().expect("not poisoned");
                 let resumed = receiver.recv_timeout(Duration::from_secs(30));

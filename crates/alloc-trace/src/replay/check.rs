@@ -1,6 +1,7 @@
 //! Proof that each block is what was asked for, and stays its owner's until it is freed.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use millpond_alloc_core::{
     Allocator, Backend, Block, Error, Location, NullDevice, Request, Result,
@@ -13,8 +14,9 @@ pub(super) struct Checker<'a> {
     null: Option<&'a NullDevice>,
     /// The id of the block in each slot.
     ids: Vec<u64>,
-    /// On a null device: each live block's end and id, by region and offset.
-    extents: BTreeMap<(u64, u64), (u64, u64)>,
+    /// On a null device: the end and the block's id of each run of live physical bytes, by its
+    /// start. Addresses would not do, since a page may have several.
+    extents: BTreeMap<u128, (u128, u64)>,
 }
 
 impl<'a> Checker<'a> {
@@ -45,8 +47,9 @@ impl<'a> Checker<'a> {
             return Err(damage(id, "is not aligned"));
         }
         if let Some(null) = self.null {
-            check_backed(null, id, at, size)?;
-            return self.claim(id, at, size);
+            return physical(null, id, at, size)?
+                .into_iter()
+                .try_for_each(|run| self.claim(id, run));
         }
         for (to, len) in ends(at, size) {
             // SAFETY: the bytes lie in a live block that only the replay holds.
@@ -59,8 +62,12 @@ impl<'a> Checker<'a> {
         let Some(at) = block.location() else { return Ok(()) };
         let id = self.ids[slot];
         if let Some(null) = self.null {
-            self.extents.remove(&(at.region.id(), at.offset));
-            return check_backed(null, id, at, block.size());
+            return physical(null, id, at, block.size())?.into_iter().try_for_each(|run| {
+                let unchanged = self.extents.remove(&run.start) == Some((run.end, id));
+                unchanged
+                    .then_some(())
+                    .ok_or_else(|| damage(id, "got other memory while it was live"))
+            });
         }
         for (from, len) in ends(at, block.size()) {
             let found = &mut [0; TAG_BYTES as usize][..len];
@@ -77,23 +84,21 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    fn claim(&mut self, id: u64, at: Location<'_>, size: u64) -> Result<()> {
-        let (region, end) = (at.region.id(), at.offset + size);
+    fn claim(&mut self, id: u64, run: Range<u128>) -> Result<()> {
         // Live extents are disjoint, so only the last that starts before our end can reach us.
-        if let Some((_, &(other_end, other))) =
-            self.extents.range((region, 0)..(region, end)).next_back()
-            && other_end > at.offset
+        if let Some((_, &(other_end, other))) = self.extents.range(..run.end).next_back()
+            && other_end > run.start
         {
             return Err(damage(id, &format!("overlaps live block {other}")));
         }
-        self.extents.insert((region, at.offset), (end, id));
+        self.extents.insert(run.start, (run.end, id));
         Ok(())
     }
 }
 
-fn check_backed(null: &NullDevice, id: u64, at: Location<'_>, size: u64) -> Result<()> {
-    let backed = null.is_backed(at.region.id(), at.offset, size);
-    if backed { Ok(()) } else { Err(damage(id, "has bytes with no memory behind them")) }
+fn physical(null: &NullDevice, id: u64, at: Location<'_>, size: u64) -> Result<Vec<Range<u128>>> {
+    let runs = null.physical(at.region.id(), at.offset, size);
+    runs.ok_or_else(|| damage(id, "has bytes with no memory behind them"))
 }
 
 /// Where a block's tags go, and how long they are: in a tiny block they shrink, so as not to meet.

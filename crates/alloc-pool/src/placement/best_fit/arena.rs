@@ -6,13 +6,17 @@
 use std::ops::Range;
 
 use super::BestFit;
-use super::node::{Node, PLANNED, TAKEN};
+use super::node::{Node, PLANNED, STITCHED, TAKEN};
 use crate::piece::{List, Piece, RegionIndex, Slot};
 use crate::placement::Placement;
 
 impl BestFit {
     pub(crate) fn page(&self) -> Option<u64> {
         self.page
+    }
+
+    pub(crate) fn is_stitching(&self) -> bool {
+        self.stitching
     }
 
     pub(crate) fn largest_free(&self, list: List) -> u64 {
@@ -74,10 +78,10 @@ impl BestFit {
         for block in blocks.rev() {
             self.shorten(arena, block.offset + block.size - start, list);
             // For a moment the arena may have no bytes; it reads as taken, so nothing merges.
-            let stand_in = self.nodes.split(arena, block.offset - start, TAKEN);
+            let stand_in = self.split_taken(arena, block.offset - start);
             self.replace(stand_in, block.slot);
         }
-        if self.nodes[arena].size > 0 {
+        if self.nodes[arena].size > 0 || self.nodes[arena].state == STITCHED {
             self.put(arena, list);
         } else {
             let Node { prev, next, .. } = self.nodes[arena];
@@ -90,6 +94,7 @@ impl BestFit {
         let node = self.nodes[old];
         self.nodes[new] = node;
         (self.nodes[node.prev].next, self.nodes[node.next].prev) = (new, new);
+        self.nodes[old].state = TAKEN;
         self.nodes.remove(old);
     }
 
@@ -103,18 +108,36 @@ impl BestFit {
         let mut free: Vec<_> =
             self.free_nodes(list, 0).into_iter().map(|s| self.piece(s)).collect();
         free.sort_unstable_by_key(|piece| (piece.region, piece.offset));
-        let holder = |(region, bytes): &(RegionIndex, Range<u64>)| {
-            let after = free.partition_point(|p| (p.region, p.offset) <= (*region, bytes.start));
-            let piece = free[after.checked_sub(1)?];
-            (piece.region == *region && piece.offset + piece.size >= bytes.end)
-                .then_some(piece.slot)
+        let holder = |part: &Piece| {
+            let after =
+                free.partition_point(|p| (p.region, p.offset) <= (part.region, part.offset));
+            let hole = free[after.checked_sub(1)?];
+            (hole.region == part.region && hole.offset + hole.size >= part.offset + part.size)
+                .then_some(hole.slot)
         };
-        let holders: Vec<Slot> = wanted.iter().map(holder).collect::<Option<_>>()?;
-        // From the back, since a node that is cut keeps its slot for its front.
-        let cut = holders.into_iter().zip(wanted).rev().map(|(holder, (_, bytes))| {
-            let slot = self.isolate(holder, bytes.start, bytes.end);
-            self.piece(slot)
-        });
-        Some(cut.collect())
+        let piece = |(region, bytes): &(_, Range<u64>)| Piece {
+            slot: 0,
+            region: *region,
+            offset: bytes.start,
+            size: bytes.end - bytes.start,
+        };
+        let wanted: Vec<_> = wanted.iter().map(piece).collect();
+        // A stitch may have lost pages since, or have left its index to one that shares some.
+        let mut parts: Vec<_> = wanted.iter().flat_map(|&piece| self.at_home(piece)).collect();
+        parts.sort_unstable_by_key(|part| (part.region, part.offset));
+        let bytes = |pieces: &[Piece]| pieces.iter().map(|piece| piece.size).sum::<u64>();
+        let apart =
+            parts.is_sorted_by(|a, b| (a.region, a.offset + a.size) <= (b.region, b.offset));
+        if !apart || bytes(&parts) != bytes(&wanted) || !parts.iter().all(|p| holder(p).is_some()) {
+            return None;
+        }
+        let take = |piece: &Piece| match self.stitches.contains(piece.region) {
+            true => Some(self.take_run(&free, piece.region, piece.offset, piece.size)),
+            false => {
+                let slot = self.isolate_in(holder(piece)?, piece.offset..piece.offset + piece.size);
+                Some(self.piece(slot))
+            }
+        };
+        wanted.iter().rev().map(take).collect()
     }
 }

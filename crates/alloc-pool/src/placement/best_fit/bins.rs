@@ -199,19 +199,22 @@ impl Bins {
         (words != 0).then(|| word * 64 + self.words[word % 64].trailing_zeros() as usize)
     }
 
-    /// Every node of at least `size` bytes, and perhaps a few that are slightly smaller.
-    pub(super) fn at_least(&self, nodes: &Nodes, size: u64) -> Vec<Slot> {
-        let bins = std::iter::successors(Some(bin_of(size.max(1))), |&bin| self.next_bin(bin));
-        let mut unvisited: Vec<Slot> = bins.map(|bin| self.roots[bin]).collect();
-        let mut found = Vec::from_iter(Some(self.loose).filter(|&slot| slot != NIL));
-        while let Some(head) = unvisited.pop() {
-            if head != NIL {
-                unvisited.extend(nodes[head].children);
-                let next = |&slot: &Slot| Some(nodes[slot].older).filter(|&older| older != head);
-                found.extend(std::iter::successors(Some(head), next));
-            }
+    /// Shows every node of at least `size` bytes, and perhaps a few that are slightly smaller.
+    pub(super) fn visit(&self, nodes: &Nodes, size: u64, visit: &mut impl FnMut(Slot)) {
+        if self.loose != NIL {
+            visit(self.loose);
         }
-        found
+        let bins = std::iter::successors(Some(bin_of(size.max(1))), |&bin| self.next_bin(bin));
+        bins.for_each(|bin| visit_trie(nodes, self.roots[bin], visit));
+    }
+}
+
+/// A trie is no deeper than a size has bits.
+fn visit_trie(nodes: &Nodes, head: Slot, visit: &mut impl FnMut(Slot)) {
+    if head != NIL {
+        let next = |&slot: &Slot| Some(nodes[slot].older).filter(|&older| older != head);
+        std::iter::successors(Some(head), next).for_each(&mut *visit);
+        nodes[head].children.into_iter().for_each(|child| visit_trie(nodes, child, visit));
     }
 }
 
@@ -336,7 +339,9 @@ mod tests {
                     filed.retain(|&slot| Some(slot) != found);
                 }
             }
-            assert_eq!(bins.at_least(&nodes, 0).len(), filed.len());
+            let mut seen = 0;
+            bins.visit(&nodes, 0, &mut |_| seen += 1);
+            assert_eq!(seen, filed.len());
         }
     }
 }

@@ -3,21 +3,35 @@
 use std::ops::Range;
 
 use super::BestFit;
-use super::node::{END, GAP, NIL};
+use super::node::{END, GAP, NIL, Node};
 use crate::piece::{List, Piece, RegionIndex, Slot};
 use crate::placement::Placement;
 
 impl BestFit {
-    /// The whole pages among some free bytes or, without paging, all if they are a whole region.
+    /// The page or handle that `offset` lies strictly inside, or else the empty range there.
+    fn across(&self, region: RegionIndex, offset: u64, page: u64) -> Range<u64> {
+        if self.stitching {
+            return self.handles.across(region, offset);
+        }
+        offset & !(page - 1)..(offset + page - 1) & !(page - 1)
+    }
+
+    /// The whole pages or handles among some free bytes or, without paging, all if they are a
+    /// whole region.
     fn idle_part(&self, region: RegionIndex, free: Range<u64>) -> Range<u64> {
         match self.page {
-            Some(page) => {
-                let start = (free.start + page - 1) & !(page - 1);
-                start..start.max(free.end & !(page - 1))
+            Some(page) if free.end - free.start >= page => {
+                let start = self.across(region, free.start, page).end;
+                start..start.max(self.across(region, free.end, page).start)
             }
             None if free == (0..self.areas[region as usize].size) => free,
-            None => 0..0,
+            _ => 0..0,
         }
+    }
+
+    pub(super) fn idle_bytes_of(&self, slot: Slot) -> Range<u64> {
+        let node = &self.nodes[slot];
+        self.idle_part(node.region, node.offset..node.end())
     }
 
     fn idle_among(&self, region: RegionIndex, free: Range<u64>) -> u64 {
@@ -40,7 +54,7 @@ impl BestFit {
         idle(start..end) - idle(start..node.offset) - idle(node.end()..end)
     }
 
-    fn idle_nodes(&self, from: &dyn Fn(List) -> bool) -> Vec<Slot> {
+    pub(super) fn idle_nodes(&self, from: &dyn Fn(List) -> bool) -> Vec<Slot> {
         let lists = (0..self.bins.len() as List).filter(|&list| from(list));
         let large = lists.flat_map(|list| self.free_nodes(list, self.page.unwrap_or(0)));
         large.filter(|&slot| self.idle_in(slot) > 0).collect()
@@ -56,18 +70,18 @@ impl BestFit {
         mut bytes: u64,
         from: &dyn Fn(List) -> bool,
     ) -> Vec<(Piece, List)> {
-        let mut idle = self.idle_nodes(from);
+        let mut idle = if bytes > 0 { self.idle_nodes(from) } else { Vec::new() };
         idle.sort_unstable_by_key(|&slot| self.nodes[slot].freed_at);
         let mut withdrawn = Vec::new();
         for slot in idle {
             if bytes == 0 {
                 break;
             }
-            let node = &self.nodes[slot];
-            let Range { mut start, end } = self.idle_part(node.region, node.offset..node.end());
+            let Range { mut start, end } = self.idle_bytes_of(slot);
             if let Some(page) = self.page {
                 // Blocks are cut from the front of a hole, so its last pages are missed least.
-                start = end - bytes.min(end - start).next_multiple_of(page);
+                start =
+                    self.across(self.nodes[slot].region, end - bytes.min(end - start), page).start;
             }
             bytes = bytes.saturating_sub(end - start);
             let list = self.nodes[slot].state;
@@ -92,7 +106,9 @@ impl BestFit {
 
     /// Makes a taken node unbacked. Returns whether its range is then empty, and forgotten.
     pub(super) fn make_gap(&mut self, mut slot: Slot) -> bool {
-        let (prev, next) = (self.nodes[slot].prev, self.nodes[slot].next);
+        let Node { prev, next, region, offset, size, .. } = self.nodes[slot];
+        self.stitches.cut_out(region, offset..offset + size, &self.handles);
+        self.handles.remove(region, offset..offset + size);
         let state = if self.nodes[next].state == END { END } else { GAP };
         if self.nodes[next].is_unbacked() {
             self.gaps.remove(&next);

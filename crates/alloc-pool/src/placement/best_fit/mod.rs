@@ -3,18 +3,23 @@
 #[cfg(feature = "plan")]
 mod arena;
 mod bins;
+mod handles;
 mod idle;
 mod node;
 mod ranges;
+mod stitches;
+mod stitching;
 mod verify;
 mod window;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use millpond_alloc_core::Facts;
 
 use bins::Bins;
-use node::Nodes;
+use handles::Handles;
+use node::{Nodes, STITCHED};
+use stitches::Stitches;
 
 use super::{Claim, Pick, Placement, Site, Window};
 use crate::piece::{Area, List, Piece, RegionIndex, Slot, Want};
@@ -48,11 +53,21 @@ pub(crate) struct BestFit {
     idle: u64,
     idle_cap: u64,
     counts_idle: bool,
+    /// Whether pages come in handles of many sizes, which may be stitched.
+    stitching: bool,
+    handles: Handles,
+    stitches: Stitches,
+    /// Room for a search among the stitches, so that it needs no heap allocation.
+    holes: Vec<Piece>,
 }
 
 impl BestFit {
     pub(crate) fn new(facts: &Facts, page: Option<u64>) -> Self {
         Self { quantum: facts.alignment, page, max_regions: facts.max_regions, ..Self::default() }
+    }
+
+    pub(crate) fn with_stitching(self, stitching: bool) -> Self {
+        Self { stitching, ..self }
     }
 
     /// How large a new region for `need` bytes should be, if `ignored` bytes did not exist.
@@ -73,9 +88,10 @@ impl Placement for BestFit {
         (size + self.quantum - 1) & !(self.quantum - 1)
     }
 
-    #[inline(always)]
     fn take(&mut self, want: Want) -> Option<Piece> {
-        if want.align > 1 { self.take_aligned(want) } else { self.cut(want.size, want.list) }
+        let at_home =
+            if want.align > 1 { self.take_aligned(want) } else { self.cut(want.size, want.list) };
+        at_home.or_else(|| self.take_stitched(want))
     }
 
     #[inline(always)]
@@ -90,8 +106,10 @@ impl Placement for BestFit {
 
     fn claim(&mut self, want: Want, site: Site) -> Claim {
         match (site, self.page) {
-            (Site::Anywhere, None) => Claim::Region(self.region_size(want.size, 0)),
-            (Site::Anywhere, _) => self.claim_anywhere(want).map_or(Claim::Addresses, Claim::Pages),
+            (Site::Anywhere { .. }, None) => Claim::Region(self.region_size(want.size, 0)),
+            (Site::Anywhere { headroom }, _) => {
+                self.claim_anywhere(want, headroom).map_or(Claim::Addresses, Claim::Pages)
+            }
             (Site::New(area), None) => Claim::Ready(self.add_region(area, want)),
             (Site::New(area), _) => Claim::Pages(self.add_range(area, want)),
             (Site::After(slot), _) => {
@@ -101,21 +119,38 @@ impl Placement for BestFit {
     }
 
     fn settle(&mut self, window: Window) -> Result<Piece, Option<RegionIndex>> {
-        if window.missing() == 0 { Ok(self.complete(window)) } else { Err(self.abandon(window)) }
-    }
-
-    fn withdraw(&mut self, pick: Pick, from: &dyn Fn(List) -> bool) -> Vec<(Piece, List)> {
-        match pick {
-            Pick::Idle(bytes) => self.withdraw_idle(bytes, from),
-            Pick::Excess if self.is_over_cap() => {
-                self.withdraw_idle(self.idle - self.idle_cap, from)
-            }
-            Pick::Excess => Vec::new(),
-            Pick::All => self.withdraw_all(from),
+        window.handles.iter().for_each(|&handle| self.handles.add(handle));
+        match window.stitch {
+            Some(area) => Ok(self.complete_stitch(&window, area)),
+            None if window.missing() > 0 || window.needs_stitch() => Err(self.abandon(window)),
+            None => Ok(self.complete(window)),
         }
     }
 
+    fn withdraw(&mut self, pick: Pick, from: &dyn Fn(List) -> bool) -> Vec<(Piece, List)> {
+        let (mut pieces, stitches) = match pick {
+            Pick::Idle(u64::MAX) => {
+                (self.withdraw_idle(u64::MAX, from), self.stitches.unused(true, &self.handles))
+            }
+            Pick::Idle(bytes) => (self.withdraw_idle(bytes, from), Vec::new()),
+            Pick::Excess => (
+                self.withdraw_idle(self.idle.saturating_sub(self.idle_cap), from),
+                self.stitches.unused(false, &self.handles),
+            ),
+            Pick::All => (self.withdraw_all(from), self.stitches.indices()),
+        };
+        pieces.extend(self.withdraw_stitches(stitches, from));
+        pieces
+    }
+
+    fn stop_paging(&mut self) {
+        (self.page, self.stitching) = (None, false);
+    }
+
     fn forget(&mut self, slot: Slot) -> Option<RegionIndex> {
+        if self.nodes[slot].state == STITCHED {
+            return self.remove_head(slot, None);
+        }
         let region = self.nodes[slot].region;
         if self.page.is_some() && !self.make_gap(slot) {
             return None;
@@ -143,9 +178,17 @@ impl Placement for BestFit {
     }
 
     fn pieces(&self) -> Vec<(Piece, Option<List>)> {
-        let nodes = &self.nodes;
-        let backed = nodes.all().into_iter().filter(|&slot| !nodes[slot].is_unbacked());
-        backed.map(|s| (nodes.piece(s), nodes[s].is_free().then_some(nodes[s].state))).collect()
+        let (nodes, mut all) = (&self.nodes, self.nodes.all());
+        let heads: Vec<_> = all.extract_if(.., |slot| nodes[*slot].state == STITCHED).collect();
+        // A part goes by the slot of its piece.
+        let heads: HashMap<_, _> =
+            heads.iter().flat_map(|&head| self.parts(head).map(move |part| (part, head))).collect();
+        let describe = |slot| {
+            let piece =
+                Piece { slot: heads.get(&slot).copied().unwrap_or(slot), ..nodes.piece(slot) };
+            (piece, nodes[slot].is_free().then_some(nodes[slot].state))
+        };
+        all.into_iter().filter(|&slot| !nodes[slot].is_unbacked()).map(describe).collect()
     }
 
     fn verify(&self) -> Result<(), String> {

@@ -17,6 +17,9 @@ pub(super) const END: List = List::MAX - 2;
 /// A planned block, which lies inside a taken node and is linked to nothing.
 pub(super) const PLANNED: List = List::MAX - 3;
 
+/// Bytes of a stitch. It is linked to nothing, and `older` leads through its parts.
+pub(super) const STITCHED: List = List::MAX - 4;
+
 /// One run of bytes. It fills one cache line.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C, align(64))]
@@ -45,7 +48,7 @@ impl Node {
     }
 
     pub(super) fn is_free(&self) -> bool {
-        self.state < PLANNED
+        self.state < STITCHED
     }
 
     pub(super) fn is_unbacked(&self) -> bool {

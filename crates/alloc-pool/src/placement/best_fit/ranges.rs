@@ -4,7 +4,7 @@ use std::hint::cold_path;
 
 use super::BestFit;
 use super::bins::Bins;
-use super::node::{END, NIL, Node, TAKEN};
+use super::node::{END, NIL, Node, STITCHED, TAKEN};
 use crate::piece::{Area, List, Piece, Slot, Want};
 use crate::placement::Placement;
 
@@ -17,7 +17,7 @@ pub(super) const TAIL: u32 = u32::MAX;
 impl BestFit {
     /// Takes `size` bytes from the front of the free node that fits them best.
     #[inline(always)]
-    pub(super) fn cut(&mut self, size: u64, list: List) -> Option<Piece> {
+    pub(crate) fn cut(&mut self, size: u64, list: List) -> Option<Piece> {
         let nodes = &mut self.nodes.with_spare();
         let bins = self.bins.get_mut(list as usize)?;
         let hole = match bins.take(nodes, size) {
@@ -66,6 +66,9 @@ impl BestFit {
     /// Frees a node, and merges it with its free neighbours of the same list.
     #[inline(always)]
     pub(super) fn merge(&mut self, mut slot: Slot, list: List) -> u64 {
+        if self.nodes[slot].state == STITCHED {
+            return self.put_stitched(slot, list);
+        }
         if self.counts_idle {
             cold_path();
             self.idle += self.idle_from(slot, list);
@@ -153,16 +156,28 @@ impl BestFit {
     /// Cuts a taken node down to `size` bytes, and frees the rest in `list`.
     pub(super) fn shorten(&mut self, slot: Slot, size: u64, list: List) {
         if self.nodes[slot].size > size {
-            let rest = self.nodes.split(slot, size, TAKEN);
+            let rest = self.split_taken(slot, size);
             self.put(rest, list);
         }
     }
 
-    /// Adds a region as one node in `state`.
-    pub(super) fn add_area(&mut self, area: Area, state: List) -> Slot {
+    /// Cuts a taken piece after `size` bytes. It keeps the front, and the rest is returned.
+    pub(super) fn split_taken(&mut self, slot: Slot, size: u64) -> Slot {
+        match self.nodes[slot].state {
+            STITCHED => self.split_stitched(slot, size),
+            _ => self.nodes.split(slot, size, TAKEN),
+        }
+    }
+
+    pub(super) fn note_area(&mut self, area: Area) {
         let index = area.index as usize;
         self.areas.resize(self.areas.len().max(index + 1), Area::default());
         self.areas[index] = area;
+    }
+
+    /// Adds a region as one node in `state`.
+    pub(super) fn add_area(&mut self, area: Area, state: List) -> Slot {
+        self.note_area(area);
         let slot = self.nodes.add();
         self.nodes[slot] = Node { size: area.size, region: area.index, state, ..Node::default() };
         slot
@@ -188,10 +203,17 @@ impl BestFit {
 
     /// The free nodes of `list`, leaving out most that are smaller than `size`.
     pub(super) fn free_nodes(&self, list: List, size: u64) -> Vec<Slot> {
-        let Some(bins) = self.bins.get(list as usize) else { return Vec::new() };
-        let mut found = bins.at_least(&self.nodes, size);
-        found.extend(self.tails(list));
+        let mut found = Vec::new();
+        self.visit_free(list, size, |slot| found.push(slot));
         found
+    }
+
+    /// Likewise, with no heap allocation.
+    pub(super) fn visit_free(&self, list: List, size: u64, mut visit: impl FnMut(Slot)) {
+        if let Some(bins) = self.bins.get(list as usize) {
+            bins.visit(&self.nodes, size, &mut visit);
+            self.tails(list).for_each(visit);
+        }
     }
 }
 

@@ -3,14 +3,17 @@
 use std::collections::BTreeSet;
 
 use super::BestFit;
-use super::node::{END, GAP, NIL};
+use super::node::{END, GAP, NIL, STITCHED, TAKEN};
 use super::ranges::TAIL;
-use crate::piece::{List, Slot};
+use crate::piece::{List, Piece, Slot};
 use crate::placement::Placement;
 
 impl BestFit {
     pub(super) fn verify_all(&self) -> Result<(), String> {
         let all = self.nodes.all();
+        let is_head = |slot: &Slot| self.nodes[*slot].state == STITCHED;
+        let (heads, all): (Vec<_>, Vec<_>) = all.into_iter().partition(is_head);
+        self.verify_stitches(&heads)?;
         for &slot in &all {
             self.verify_node(slot).map_err(|fault| format!("{fault}: {:?}", self.nodes[slot]))?;
         }
@@ -26,6 +29,17 @@ impl BestFit {
         }
         let idle = self.idle_bytes(&|_| self.counts_idle);
         Ok(check(idle == self.idle, "the count of idle bytes is wrong")?)
+    }
+
+    fn verify_stitches(&self, heads: &[Slot]) -> Result<(), &'static str> {
+        let users =
+            |stitch| heads.iter().filter(|&&head| self.nodes[head].region == stitch).count();
+        check(self.stitches.verify(|s| users(s) as u32, &self.handles), "a stitch is wrong")?;
+        heads.iter().try_for_each(|&head| {
+            let parts = self.parts(head).map(|part| Piece { slot: head, ..self.piece(part) });
+            let taken = self.parts(head).all(|part| self.nodes[part].state == TAKEN);
+            check(taken && parts.eq(self.at_home(self.piece(head))), "a piece lacks its pages")
+        })
     }
 
     fn verify_node(&self, slot: Slot) -> Result<(), &'static str> {

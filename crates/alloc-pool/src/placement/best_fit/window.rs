@@ -15,8 +15,8 @@ impl BestFit {
     }
 
     /// Sets aside the window that needs the fewest new pages. Besides gaps, it may cover free
-    /// nodes of the wanted list and of the spare list.
-    pub(super) fn claim_anywhere(&mut self, want: Want) -> Option<Window> {
+    /// nodes of the wanted list and of the spare list. Past `headroom`, a stitch may do instead.
+    pub(super) fn claim_anywhere(&mut self, want: Want, headroom: u64) -> Option<Window> {
         let usable = |slot: Slot| [want.list, SPARE].contains(&self.nodes[slot].state);
         let candidates = self.gaps.iter().chain(&self.ends).filter_map(|&gap| {
             let mut first = gap;
@@ -27,12 +27,15 @@ impl BestFit {
             let cost = self.cost(first, start, want)?;
             Some((cost, self.nodes[gap].state == END, self.nodes[gap].region, start, first))
         });
-        let (.., start, first) = candidates.min()?;
-        Some(self.set_aside(first, start, want))
+        let best = candidates.min();
+        let growth = best.map_or(want.size, |(cost, ..)| cost);
+        let stitch = (growth > headroom).then(|| self.claim_stitch(want, growth)).flatten();
+        stitch.or_else(|| best.map(|(.., start, first)| self.set_aside(first, start, want)))
     }
 
     /// Sets aside the bytes right after a taken node.
     pub(super) fn claim_after(&mut self, slot: Slot, want: Want) -> Option<Window> {
+        // After a stitched piece comes `NIL`, which reads as taken.
         let (first, start) = (self.nodes[slot].next, self.nodes[slot].end());
         self.cost(first, start, want)?;
         Some(Window { after: Some(slot), ..self.set_aside(first, start, want) })
@@ -62,7 +65,7 @@ impl BestFit {
         (node.offset.max(start / page * page), node.end().min(end.next_multiple_of(page)))
     }
 
-    fn set_aside(&mut self, mut slot: Slot, start: u64, want: Want) -> Window {
+    pub(super) fn set_aside(&mut self, mut slot: Slot, start: u64, want: Want) -> Window {
         let (end, mut parts) = (start + want.size, Vec::new());
         while slot != NIL && self.nodes[slot].offset < end {
             let node = self.nodes[slot];
@@ -76,7 +79,7 @@ impl BestFit {
             }
             slot = self.nodes[slot].next;
         }
-        Window { want, parts, after: None, ceiling: u64::MAX }
+        Window { parts, ..Window::new(want) }
     }
 
     fn isolate_gap(&mut self, gap: Slot, start: u64, end: u64) -> Slot {

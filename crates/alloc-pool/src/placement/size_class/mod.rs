@@ -205,7 +205,7 @@ impl Placement for SizeClasses {
 
     fn claim(&mut self, want: Want, site: Site) -> Claim {
         match site {
-            Site::Anywhere => Claim::Region(want.size),
+            Site::Anywhere { .. } => Claim::Region(want.size),
             Site::New(area) => Claim::Ready(self.add_region(area, want)),
             Site::After(_) => Claim::Blocked,
         }

@@ -1,0 +1,194 @@
+//! Getting memory from the device for a request that nothing cached can serve.
+
+use millpond_alloc_core::internal::{Destination, Free};
+use millpond_alloc_core::{Error, PagingMode, Result, Stats};
+
+use super::{Engine, State};
+use crate::attempt::Attempt;
+use crate::free_lists::{Freed, Role};
+use crate::front::Front;
+use crate::memory::{DeviceGuard, Fresh};
+use crate::piece::{Area, Piece, Want};
+use crate::placement::{Claim, Pick, Site, Window};
+
+/// Slots have 32 bits, and each block can leave a free node and a gap beside it.
+const MAX_BLOCKS: u64 = 1 << 30;
+
+/// A pool stitches rather than reserve more than its live bytes and this fraction of them.
+const SLACK: u64 = 200;
+
+/// What one request has been through, from try to try.
+#[derive(Default)]
+pub(super) struct Tries {
+    /// The bytes of its piece that the last try got from the device.
+    pub(super) fresh: Fresh,
+    shed: bool,
+    stitch_failed: bool,
+    refused: bool,
+}
+
+impl<P: Front> Engine<P> {
+    /// Whether `size` more bytes are out of reach, even with all the memory that is not in use.
+    pub(super) fn is_hopeless(&self, device: &mut DeviceGuard<'_>, size: u64) -> bool {
+        if !P::SPLITS && size <= self.memory.room() {
+            return false;
+        }
+        let Stats { cached, pending, active, .. } = self.totals(&self.state());
+        let lacking = size.saturating_sub(cached + pending);
+        lacking > device.room_for(lacking) || active >= MAX_BLOCKS
+    }
+
+    /// One try at getting the wanted piece, unless it was `cached`.
+    pub(super) fn supply(
+        &self,
+        device: &mut DeviceGuard<'_>,
+        want: Want,
+        cached: Option<Piece>,
+        tries: &mut Tries,
+    ) -> Result<Attempt<Piece>> {
+        tries.fresh.clear();
+        if let Some(piece) = cached {
+            return Ok(Attempt::Done(piece));
+        } else if self.is_hopeless(device, want.size) {
+            return Ok(Attempt::Hopeless);
+        }
+        let mut state = self.state();
+        let headroom =
+            if tries.stitch_failed { u64::MAX } else { self.headroom(&state, want.size) };
+        let claim = state.placement.claim(want, Site::Anywhere { headroom });
+        if P::SPLITS
+            && matches!(claim, Claim::Region(_))
+            && !std::mem::replace(&mut tries.shed, true)
+        {
+            // Empty regions that could have served it, had they been large enough, go first.
+            return Ok(Attempt::Again(self.release_idle(&mut state, want.list)));
+        }
+        drop(state);
+        let outcome = self.fulfil(device, want, claim, tries);
+        // A driver may offer paging and then refuse it. Once could be chance.
+        let Some(why) = device.take_refusal() else { return outcome };
+        if !std::mem::replace(&mut tries.refused, true) {
+            return Ok(Attempt::Again(None));
+        }
+        let Ok(area) = device.stop_paging(want, why) else { return outcome };
+        let mut state = self.state();
+        state.placement.stop_paging();
+        state.lists.separate_long_lived();
+        drop(state);
+        self.fulfil(device, want, self.admit(device, area, want), tries)
+    }
+
+    /// How far the pool may grow for `size` more bytes before it should stitch.
+    fn headroom(&self, state: &State<P>, size: u64) -> u64 {
+        if !P::SPLITS {
+            return u64::MAX;
+        }
+        let Stats { live, peak_live, reserved, .. } = self.totals(state);
+        let needed = peak_live.max(live + size);
+        (needed + needed / SLACK).saturating_sub(reserved).min(self.memory.room())
+    }
+
+    fn fulfil(
+        &self,
+        device: &mut DeviceGuard<'_>,
+        want: Want,
+        claim: Claim,
+        tries: &mut Tries,
+    ) -> Result<Attempt<Piece>> {
+        let lacking = || want.size.saturating_sub(self.memory.room());
+        let area = match claim {
+            Claim::Ready(piece) => return Ok(Attempt::Done(piece)),
+            Claim::Blocked => return Ok(Attempt::Hopeless),
+            Claim::Pages(window) => return self.back(device, window, tries),
+            Claim::Region(_) if !self.settings.evict_at_limit && lacking() > 0 => {
+                return Ok(Attempt::Short(lacking()));
+            }
+            Claim::Region(size) => {
+                device.acquire(want, size).inspect(|area| tries.fresh.push(0..area.size))?
+            }
+            // No page can move now, so a new range would stay empty.
+            Claim::Addresses if !self.deferred.can_release() && lacking() > 0 => {
+                return Ok(Attempt::Short(want.size));
+            }
+            Claim::Addresses => device.reserve(want)?,
+        };
+        self.fulfil(device, want, self.admit(device, area, want), tries)
+    }
+
+    fn admit(&self, device: &DeviceGuard<'_>, area: Area, want: Want) -> Claim {
+        let mut state = self.state();
+        state.blocks.set_region(area.index, Some(device.region(area.index).clone()));
+        state.placement.claim(want, Site::New(area))
+    }
+
+    /// Puts memory behind a window: new pages while there is room, then idle ones from elsewhere.
+    pub(super) fn back(
+        &self,
+        device: &mut DeviceGuard<'_>,
+        mut window: Window,
+        tries: &mut Tries,
+    ) -> Result<Attempt<Piece>> {
+        let backed = device
+            .commit(&mut window, &mut tries.fresh)
+            .and_then(|()| self.move_into(device, &mut window));
+        let failure = backed.and_then(|()| match window.missing() {
+            0 => self.stitch(device, &mut window, tries).map(|()| Attempt::Again(None)),
+            // Room is made while the window still stands, so that its own pages are not chosen.
+            lacking => Ok(self.make_room(lacking)),
+        });
+        let settled = self.state().placement.settle(window);
+        if let Err(Some(range)) = settled {
+            // Even bare addresses go back only outside a capture's scope, so they queue.
+            self.deferred.push(Free::new(Freed::Range(range), 0, Destination::Device));
+            self.release_ready(device)?;
+        }
+        settled.map_or(failure, |piece| Ok(Attempt::Done(piece)))
+    }
+
+    /// If the device has no room for the mappings, the next try grows instead.
+    fn stitch(
+        &self,
+        device: &mut DeviceGuard<'_>,
+        window: &mut Window,
+        tries: &mut Tries,
+    ) -> Result<()> {
+        match window.needs_stitch().then(|| device.stitch(&window.mapped())) {
+            None => {}
+            Some(Err(Error::DeviceFull(_) | Error::TooLarge { .. })) => tries.stitch_failed = true,
+            Some(area) => {
+                let (area, state) = (area?, &mut *self.state());
+                state.blocks.set_region(area.index, Some(device.region(area.index).clone()));
+                window.stitch = Some(area);
+                tries.fresh.clear();
+                let old = self.withdraw(state, Pick::Excess, |_| true);
+                self.send(state, old, Destination::Device);
+            }
+        }
+        Ok(())
+    }
+
+    fn move_into(&self, device: &mut DeviceGuard<'_>, window: &mut Window) -> Result<()> {
+        while let Some(gap) = window.next_gap().filter(|_| self.memory.paging() == PagingMode::Move)
+        {
+            let sources = self
+                .withdraw(&mut self.state(), Pick::Idle(gap.size), |s| s.is_none())
+                .into_pieces();
+            if sources.is_empty() {
+                break;
+            }
+            for (index, &source) in sources.iter().enumerate() {
+                // SAFETY: these are whole pages of lists that no queued work can touch, and no
+                // more of them than the gap holds. Once moved, they are gone from where they were.
+                let moved = unsafe {
+                    device.move_pages(source, window).map(|()| self.forget(device, source))
+                };
+                if let Err(error) = moved {
+                    let State { placement, lists, .. } = &mut *self.state();
+                    lists.put(placement, &sources[index..], Role::Spare);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    }
+}
