@@ -8,7 +8,7 @@ use crate::attempt::Attempt;
 use crate::free_lists::{Freed, Role};
 use crate::front::Front;
 use crate::memory::{DeviceGuard, Fresh};
-use crate::piece::{Area, Piece, Want};
+use crate::piece::{Area, Piece, RegionIndex, Want};
 use crate::placement::{Claim, Pick, Site, Window};
 
 /// Slots have 32 bits, and each block can leave a free node and a gap beside it.
@@ -131,39 +131,49 @@ impl<P: Front> Engine<P> {
         let backed = device
             .commit(&mut window, &mut tries.fresh)
             .and_then(|()| self.move_into(device, &mut window));
-        let failure = backed.and_then(|()| match window.missing() {
-            0 => self.stitch(device, &mut window, tries).map(|()| Attempt::Again(None)),
+        let outcome = backed.and_then(|()| match window.missing() {
+            0 if window.needs_stitch() => match self.stitch(device, &mut window) {
+                // With no room for the mappings, the next try grows instead.
+                Err(Error::DeviceFull(_) | Error::TooLarge { .. }) => {
+                    tries.stitch_failed = true;
+                    Ok(Attempt::Again(None))
+                }
+                stitched => {
+                    // What is fresh goes by its home offsets.
+                    tries.fresh.clear();
+                    stitched.map(Attempt::Done)
+                }
+            },
+            0 => Ok(Attempt::Done(())),
             // Room is made while the window still stands, so that its own pages are not chosen.
             lacking => Ok(self.make_room(lacking)),
         });
         let settled = self.state().placement.settle(window);
         if let Err(Some(range)) = settled {
-            // Even bare addresses go back only outside a capture's scope, so they queue.
-            self.deferred.push(Free::new(Freed::Range(range), 0, Destination::Device));
-            self.release_ready(device)?;
+            self.release_range(device, range)?;
         }
-        settled.map_or(failure, |piece| Ok(Attempt::Done(piece)))
+        Ok(outcome?.map(|()| settled.unwrap_or_else(|_| unreachable!("it lacked nothing"))))
     }
 
-    /// If the device has no room for the mappings, the next try grows instead.
-    fn stitch(
-        &self,
-        device: &mut DeviceGuard<'_>,
-        window: &mut Window,
-        tries: &mut Tries,
-    ) -> Result<()> {
-        match window.needs_stitch().then(|| device.stitch(&window.mapped())) {
-            None => {}
-            Some(Err(Error::DeviceFull(_) | Error::TooLarge { .. })) => tries.stitch_failed = true,
-            Some(area) => {
-                let (area, state) = (area?, &mut *self.state());
-                state.blocks.set_region(area.index, Some(device.region(area.index).clone()));
-                window.stitch = Some(area);
-                tries.fresh.clear();
-                let old = self.withdraw(state, Pick::Excess, |_| true);
-                self.send(state, old, Destination::Device);
-            }
+    /// Even bare addresses go back only outside a capture's scope, so they queue.
+    fn release_range(&self, device: &mut DeviceGuard<'_>, range: RegionIndex) -> Result<()> {
+        self.deferred.push(Free::new(Freed::Range(range), 0, Destination::Device));
+        self.release_ready(device)
+    }
+
+    /// Maps a window's pages side by side, and sends off the stitches that pass their bound.
+    fn stitch(&self, device: &mut DeviceGuard<'_>, window: &mut Window) -> Result<()> {
+        let pieces = window.mapped();
+        let area = device.reserve_stitch(&pieces)?;
+        // SAFETY: a window maps whole handles.
+        if let Err(error) = unsafe { device.stitch(area, &pieces) } {
+            return self.release_range(device, area.index).and(Err(error));
         }
+        window.stitch = Some(area);
+        let state = &mut *self.state();
+        state.blocks.set_region(area.index, Some(device.region(area.index).clone()));
+        let old = self.withdraw(state, Pick::Excess, |_| true);
+        self.send(state, old, Destination::Device);
         Ok(())
     }
 

@@ -121,19 +121,23 @@ impl DeviceGuard<'_> {
         Ok(())
     }
 
-    /// Maps whole handles a second time, side by side in a new range.
-    pub(crate) fn stitch(&mut self, pieces: &[Piece]) -> Result<Area> {
+    /// Reserves a range for a stitch of `pieces`.
+    pub(crate) fn reserve_stitch(&mut self, pieces: &[Piece]) -> Result<Area> {
         let size = pieces.iter().map(|piece| piece.size).sum();
         let area = self.add_with_back_off(Kind::Stitch, (size, size), size, PageTable::reserve)?;
-        let area = area.ok_or(Error::DeviceFull(size))?;
+        area.ok_or(Error::DeviceFull(size))
+    }
+
+    /// Maps `pieces` a second time, side by side: all or nothing.
+    ///
+    /// # Safety
+    /// They are whole handles, and `area` was just reserved for them.
+    pub(crate) unsafe fn stitch(&mut self, area: Area, pieces: &[Piece]) -> Result<()> {
         let sources: Vec<_> = pieces.iter().map(|p| (self.region(p.region).clone(), p)).collect();
         let sources = sources.iter().map(|(range, piece)| (range, piece.offset, piece.size));
         let range = self.region(area.index).clone();
-        // SAFETY: the pieces are whole handles of ours, and the range is new and just as large.
-        let mapped = unsafe { self.regions.pages.alias(sources, (&range, 0)) };
-        drop(range);
-        // SAFETY: nothing knows of the range.
-        mapped.inspect_err(|_| drop(unsafe { self.release(area.index) })).map(|()| area)
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.regions.pages.alias(sources, (&range, 0)) }
     }
 
     /// Moves the pages of `from` to the start of a window's next gap.

@@ -207,7 +207,7 @@ fn a_device_with_no_addresses_for_a_stitch_grows_with_no_wait() -> Result<()> {
 fn each_mode_does_what_it_says_and_gives_way_where_the_device_lacks_it() -> Result<()> {
     use PagingMode::{Move, Off, Stitch};
     // What it reserves with no limit, and its waits at the tightest one.
-    for (mode, reserved, waits) in [(Stitch, 40, 0), (Move, 72, 1), (Off, 40, 1)] {
+    for (mode, reserved, waits) in [(Stitch, 40, 0), (Move, 72, 1), (Off, 42, 1)] {
         for limit in [GIB, 40 * MIB] {
             let device = null().manual_fences().build()?;
             let pool = Pool::builder(&device).paging(mode).limit(limit).build()?;
