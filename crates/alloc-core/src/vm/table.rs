@@ -96,7 +96,7 @@ impl PageTable {
             }
             return Ok(());
         }
-        self.retry()?;
+        self.clear_the_way(to, offset)?;
         // SAFETY: the caller's promises are passed on.
         self.usage.count(unsafe { self.paging()?.remap(from.at(start), to.at(offset), len) })?;
         self.remove(from, start, len);
@@ -192,8 +192,7 @@ impl PageTable {
         start: u64,
         mut next: impl FnMut(&Self) -> Option<Result<Arc<Handle>>>,
     ) -> Result<()> {
-        // One of them may lie in the way.
-        self.retry()?;
+        self.clear_the_way(range, start)?;
         let mut end = start;
         let mut map_all = || {
             while let Some(handle) = next(self).transpose()? {
@@ -216,6 +215,16 @@ impl PageTable {
         };
         // SAFETY: no work knows of the new mappings.
         map_all().inspect_err(|_| drop(unsafe { self.decommit(range, start, end - start) }))
+    }
+
+    /// Undoes the stale mappings if one of them may lie in the way of new ones from `start` on.
+    fn clear_the_way(&mut self, range: &Region, start: u64) -> Result<()> {
+        let next = self.mappings.range((range.id(), start)..(range.id(), range.size())).next();
+        let end = next.map_or(range.size(), |(&(_, offset), _)| offset);
+        let in_the_way = |(other, offset, handle): &(Arc<Region>, u64, Arc<Handle>)| {
+            other.id() == range.id() && *offset < end && start < offset + handle.size
+        };
+        if self.stale.iter().any(in_the_way) { self.retry() } else { Ok(()) }
     }
 
     /// Takes the mappings of `len` bytes out of the table. Anonymous ones come out as one.

@@ -115,7 +115,8 @@ impl<P: Front> Engine<P> {
             let pieces = lists.close(placement, role);
             lists.put(placement, &pieces, Role::Spare);
         }
-        device.retry().and(self.release_ready(&mut device)).map(|()| device)
+        let retried = if self.deferred.can_release() { device.retry() } else { Ok(()) };
+        retried.and(self.release_ready(&mut device)).map(|()| device)
     }
 
     pub(super) fn release_ready(&self, device: &mut DeviceGuard<'_>) -> Result<()> {
