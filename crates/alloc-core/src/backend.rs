@@ -14,7 +14,7 @@ use crate::{Error, Facts, Fence, Location, Paging, Region, Result, Span, Stream}
 /// region's host pointer, and no work is ever queued. Sizes and lengths are never zero.
 /// Report failures as errors: a panic may leak the memory that the call concerned.
 ///
-/// Transfers, `record`, `poll` and `wait` are called under no lock, so they may run callbacks that
+/// Transfers, `is_idle`, `record`, `poll` and `wait` are called under no lock, so they may run callbacks that
 /// use a pool. A pool makes one call at a time that takes, maps or gives back memory.
 ///
 /// # Safety
@@ -23,7 +23,7 @@ use crate::{Error, Facts, Fence, Location, Paging, Region, Result, Span, Stream}
 ///   was asked. With [`Facts::host_access`], each has a host pointer.
 /// - Transfers touch only the bytes that they name, and take effect in stream order.
 /// - A fence passes only when all work queued before it on its stream has finished.
-///   `record`, `order`, `synchronize` and `is_finished` keep their word too.
+///   `record`, `order`, `synchronize`, `is_idle` and `is_finished` keep their word too.
 /// - Once a call has failed with [`Error::DeviceLost`], callers take all queued work to have
 ///   ended, and release regions without their fences. A back end whose work may go on waits for
 ///   it, either before it reports the loss or in [`release`](Self::release).
@@ -134,6 +134,18 @@ pub unsafe trait Backend: Any + Debug + Send + Sync {
 
     /// Whether `stream` is closed and known to have finished its work. Makes no driver call.
     fn is_finished(&self, _stream: Stream) -> bool {
+        false
+    }
+
+    /// Whether all work queued on `stream` so far has finished. It never blocks, and answers `false`
+    /// if it cannot tell, or may not touch the stream.
+    fn is_idle(&self, _stream: Stream) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether the device records the work of `stream` in the same graph as that of `origin`, as
+    /// after a wait for an event of the capture. It is asked only while a capture's scope is open.
+    fn is_forked(&self, _stream: Stream, _origin: Stream) -> bool {
         false
     }
 

@@ -23,6 +23,8 @@ macro_rules! forward_backend {
             fn create_stream() -> $crate::Result<$crate::Stream>;
             fn close_stream(stream: $crate::Stream) -> ();
             fn is_finished(stream: $crate::Stream) -> bool;
+            fn is_idle(stream: $crate::Stream) -> $crate::Result<bool>;
+            fn is_forked(stream: $crate::Stream, origin: $crate::Stream) -> bool;
             fn record(stream: $crate::Stream) -> $crate::Result<Option<$crate::Fence>>;
             fn poll(fence: $crate::Fence) -> $crate::Result<bool>;
             fn wait(fence: $crate::Fence) -> $crate::Result<()>;

@@ -60,6 +60,8 @@ pub enum Call {
     Move(u64),
     /// Reading, writing, copying or filling this many bytes.
     Transfer(u64),
+    /// Asking whether a stream is idle.
+    Query(Stream),
     /// Recording a fence.
     Record(Stream),
     /// Asking whether a fence has passed.
@@ -106,6 +108,14 @@ struct Timeline {
     recorded: u64,
     passed: u64,
     closed: bool,
+    /// It was finished, and has had no work since.
+    idle: bool,
+}
+
+impl Timeline {
+    fn finish(&mut self) {
+        (self.passed, self.idle) = (self.recorded, true);
+    }
 }
 
 impl NullDevice {
@@ -140,18 +150,23 @@ impl NullDevice {
         Some(range.handles(offset, len).map(|(id, at)| number(2 * id + 1, at)).collect())
     }
 
-    /// Finishes the work queued on `stream` so far.
+    /// Finishes the work queued on `stream` so far. With [manual
+    /// fences](NullBuilder::manual_fences) it is then idle until it gets a transfer or a fence, or
+    /// is told of [other work](Self::queue_work).
     pub fn finish(&self, stream: Stream) {
-        if let Some(timeline) = lock(&self.state).streams.get_mut(&stream) {
-            timeline.passed = timeline.recorded;
-        }
+        lock(&self.state).timeline(stream).finish();
     }
 
     /// Finishes the work queued on every stream so far.
     pub fn finish_all(&self) {
-        for timeline in lock(&self.state).streams.values_mut() {
-            timeline.passed = timeline.recorded;
-        }
+        let mut state = lock(&self.state);
+        state.timeline(Stream::DEFAULT);
+        state.streams.values_mut().for_each(Timeline::finish);
+    }
+
+    /// Stands for a kernel on `stream`, which is busy from now until it is finished.
+    pub fn queue_work(&self, stream: Stream) {
+        lock(&self.state).timeline(stream).idle = false;
     }
 
     /// Loses the device: every later call that can fail does, with [`Error::DeviceLost`].
@@ -196,12 +211,18 @@ impl NullDevice {
         Ok(Region::new(size, ()).with_address(address))
     }
 
-    fn transfer(&self, at: Location<'_>, len: u64) -> Result<()> {
-        self.enter(Call::Transfer(len))?.check_backed(at, len)
+    fn transfer(&self, at: Location<'_>, len: u64, stream: Stream) -> Result<()> {
+        let mut state = self.enter(Call::Transfer(len))?;
+        state.timeline(stream).idle = false;
+        state.check_backed(at, len)
     }
 }
 
 impl State {
+    fn timeline(&mut self, stream: Stream) -> &mut Timeline {
+        self.streams.entry(stream).or_default()
+    }
+
     fn is_backed(&self, region: u64, offset: u64, len: u64) -> bool {
         match self.regions.get(&region) {
             Some(&size) => offset.saturating_add(len) <= size,
@@ -252,40 +273,57 @@ unsafe impl Backend for NullDevice {
     }
 
     unsafe fn read(&self, from: Location<'_>, into: &mut [u8], stream: Stream) -> Result<()> {
-        self.transfer(from, into.len() as u64)?;
+        self.transfer(from, into.len() as u64, stream)?;
         into.fill(0);
         self.synchronize(stream)
     }
 
-    unsafe fn write(&self, to: Location<'_>, bytes: &[u8], _: Stream) -> Result<()> {
-        self.transfer(to, bytes.len() as u64)
+    unsafe fn write(&self, to: Location<'_>, bytes: &[u8], on: Stream) -> Result<()> {
+        self.transfer(to, bytes.len() as u64, on)
     }
 
-    unsafe fn copy(&self, from: Location<'_>, to: Location<'_>, len: u64, _: Stream) -> Result<()> {
-        self.transfer(from, len)?;
+    unsafe fn copy(
+        &self,
+        from: Location<'_>,
+        to: Location<'_>,
+        len: u64,
+        on: Stream,
+    ) -> Result<()> {
+        self.transfer(from, len, on)?;
         lock(&self.state).check_backed(to, len)
     }
 
-    unsafe fn fill(&self, to: Location<'_>, len: u64, _: u8, _: Stream) -> Result<()> {
-        self.transfer(to, len)
+    unsafe fn fill(&self, to: Location<'_>, len: u64, _: u8, on: Stream) -> Result<()> {
+        self.transfer(to, len, on)
     }
 
     fn create_stream(&self) -> Result<Stream> {
         let mut state = lock(&self.state);
         state.next_stream += 1;
-        Ok(Stream::new(state.next_stream))
+        let stream = Stream::new(state.next_stream);
+        state.timeline(stream);
+        Ok(stream)
     }
 
     fn close_stream(&self, stream: Stream) {
         let mut state = lock(&self.state);
-        let timeline = state.streams.entry(stream).or_default();
+        let timeline = state.timeline(stream);
         if stream != Stream::DEFAULT && !std::mem::replace(&mut timeline.closed, true) {
             timeline.recorded += u64::from(self.manual_fences);
+            timeline.idle = false;
         }
     }
 
     fn is_finished(&self, stream: Stream) -> bool {
         lock(&self.state).streams.get(&stream).is_some_and(|t| t.closed && t.passed == t.recorded)
+    }
+
+    fn is_idle(&self, stream: Stream) -> Result<bool> {
+        if let Some(last) = lock(&self.state).streams.get(&stream).filter(|t| t.closed) {
+            return Ok(last.passed == last.recorded);
+        }
+        let state = self.enter(Call::Query(stream))?;
+        Ok(!self.manual_fences || state.streams.get(&stream).is_some_and(|t| t.idle))
     }
 
     fn record(&self, stream: Stream) -> Result<Option<Fence>> {
@@ -294,8 +332,8 @@ unsafe impl Backend for NullDevice {
         }
         let mut state = self.enter(Call::Record(stream))?;
         Ok(self.manual_fences.then(|| {
-            let timeline = state.streams.entry(stream).or_default();
-            timeline.recorded += 1;
+            let timeline = state.timeline(stream);
+            (timeline.recorded, timeline.idle) = (timeline.recorded + 1, false);
             Fence::new(stream, timeline.recorded)
         }))
     }
