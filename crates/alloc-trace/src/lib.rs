@@ -15,6 +15,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod calls;
 mod csv;
 mod error;
 mod event;
@@ -28,6 +29,7 @@ mod save;
 mod trace;
 
 pub use crate::csv::{Lifetime, PackingProblem};
+pub use calls::Calls;
 pub use error::{InvalidEvent, ReadError};
 pub use event::{Demand, Event};
 pub use meter::Meter;

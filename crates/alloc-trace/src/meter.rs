@@ -6,11 +6,14 @@ use std::sync::{Arc, Mutex};
 
 use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{
-    Backend, Error, Facts, Handle, Location, NullDevice, Paging, Region, Result, ToBackend,
+    Backend, Error, Facts, Fence, Handle, Location, NullDevice, Paging, Region, Result, Span,
+    Stream, ToBackend, forward_backend,
 };
 
-/// A back end that forwards to another, and counts reserved bytes and the calls that take, map
-/// or give back memory. Build an allocator on one to [replay](crate::Replay) a trace through it.
+use crate::Calls;
+
+/// A back end that forwards to another, and counts reserved bytes and [`Calls`].
+/// Build an allocator on one to [replay](crate::Replay) a trace through it.
 #[derive(Debug)]
 pub struct Meter {
     device: Arc<dyn Backend>,
@@ -31,7 +34,7 @@ struct Totals {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Reading {
     pub(crate) peak_reserved: u64,
-    pub(crate) calls: u64,
+    pub(crate) calls: Calls,
 }
 
 impl Totals {
@@ -43,9 +46,11 @@ impl Totals {
 
     fn give_back(&mut self, bytes: u64) {
         self.reserved = self.reserved.saturating_sub(bytes);
-        self.reading.calls += 1;
     }
 }
+
+/// Picks the count of one kind of call.
+type Kind = fn(&mut Calls) -> &mut u64;
 
 impl Meter {
     /// Wraps a device.
@@ -56,7 +61,7 @@ impl Meter {
     /// Reads the meter, and starts the peak and the calls again.
     pub(crate) fn lap(&self) -> Reading {
         let mut totals = lock(&self.totals);
-        let fresh = Reading { peak_reserved: totals.reserved, calls: 0 };
+        let fresh = Reading { peak_reserved: totals.reserved, calls: Calls::default() };
         std::mem::replace(&mut totals.reading, fresh)
     }
 
@@ -70,11 +75,10 @@ impl Meter {
         (&*self.device as &dyn Any).downcast_ref()
     }
 
-    /// Counts a call, failed or not, and enters it in the totals if it succeeded.
-    fn count<T>(&self, result: Result<T>, enter: impl FnOnce(&mut Totals, &T)) -> Result<T> {
-        let mut totals = lock(&self.totals);
-        totals.reading.calls += 1;
-        result.inspect(|value| enter(&mut totals, value))
+    /// Counts a call, failed or not.
+    fn count<T>(&self, kind: Kind, answer: T) -> T {
+        *kind(&mut lock(&self.totals).reading.calls) += 1;
+        answer
     }
 
     fn pages(&self) -> Result<&dyn Paging> {
@@ -90,7 +94,9 @@ unsafe impl Backend for Meter {
     }
 
     fn acquire(&self, size: u64, align: u64) -> Result<Region> {
-        self.count(self.device.acquire(size, align), |totals, region| totals.take(region.size()))
+        let region = self.count(|calls| &mut calls.mallocs, self.device.acquire(size, align))?;
+        lock(&self.totals).take(region.size());
+        Ok(region)
     }
 
     unsafe fn release(&self, region: Region) {
@@ -98,15 +104,57 @@ unsafe impl Backend for Meter {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.device.release(region) };
         let mut totals = lock(&self.totals);
-        let bytes = if totals.ranges.remove(&id) { 0 } else { size };
-        totals.give_back(bytes);
+        if totals.ranges.remove(&id) {
+            totals.reading.calls.ranges += 1;
+        } else {
+            totals.reading.calls.frees += 1;
+            totals.give_back(size);
+        }
     }
 
     fn paging(&self) -> Option<&dyn Paging> {
         self.device.paging().map(|_| self as &dyn Paging)
     }
 
-    millpond_alloc_core::forward_backend!(device);
+    fn is_idle(&self, stream: Stream) -> Result<bool> {
+        self.count(|calls| &mut calls.queries, self.device.is_idle(stream))
+    }
+
+    fn record(&self, stream: Stream) -> Result<Option<Fence>> {
+        self.count(|calls| &mut calls.queries, self.device.record(stream))
+    }
+
+    fn poll(&self, fence: Fence) -> Result<bool> {
+        self.count(|calls| &mut calls.queries, self.device.poll(fence))
+    }
+
+    fn wait(&self, fence: Fence) -> Result<()> {
+        self.count(|calls| &mut calls.waits, self.device.wait(fence))
+    }
+
+    fn order(&self, stream: Stream, fence: Fence) -> Result<()> {
+        self.count(|calls| &mut calls.waits, self.device.order(stream, fence))
+    }
+
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        self.count(|calls| &mut calls.waits, self.device.synchronize(stream))
+    }
+
+    forward_backend! { device:
+        unsafe fn read(from: Location<'_>, into: &mut [u8], on: Stream) -> ();
+        unsafe fn write(to: Location<'_>, bytes: &[u8], on: Stream) -> ();
+        unsafe fn copy(from: Location<'_>, to: Location<'_>, len: u64, on: Stream) -> ();
+        unsafe fn copy_from_peer(from: &Span<'_>, to: Location<'_>, on: Stream) -> bool;
+        unsafe fn fill(to: Location<'_>, len: u64, byte: u8, on: Stream) -> ();
+    }
+
+    forward_backend! { device:
+        fn free_bytes() -> Result<Option<u64>>;
+        fn create_stream() -> Result<Stream>;
+        fn close_stream(stream: Stream) -> ();
+        fn is_finished(stream: Stream) -> bool;
+        fn is_forked(stream: Stream, origin: Stream) -> bool;
+    }
 }
 
 // SAFETY: as for `Backend`.
@@ -121,40 +169,44 @@ unsafe impl Paging for Meter {
     }
 
     fn reserve(&self, size: u64) -> Result<Region> {
-        self.count(self.pages()?.reserve(size), |totals, range| {
-            _ = totals.ranges.insert(range.id())
-        })
+        let range = self.count(|calls| &mut calls.ranges, self.pages()?.reserve(size))?;
+        lock(&self.totals).ranges.insert(range.id());
+        Ok(range)
     }
 
     fn create(&self, size: u64) -> Result<Handle> {
-        self.count(self.pages()?.create(size), |totals, _| totals.take(size))
+        let handle = self.count(|calls| &mut calls.handles, self.pages()?.create(size))?;
+        lock(&self.totals).take(size);
+        Ok(handle)
     }
 
     unsafe fn map(&self, at: Location<'_>, handle: Handle) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
-        self.count(unsafe { self.pages()?.map(at, handle) }, |_, ()| ())
+        self.count(|calls| &mut calls.maps, unsafe { self.pages()?.map(at, handle) })
     }
 
     unsafe fn set_access(&self, at: Location<'_>, len: u64) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
-        self.count(unsafe { self.pages()?.set_access(at, len) }, |_, ()| ())
+        self.count(|calls| &mut calls.set_accesses, unsafe { self.pages()?.set_access(at, len) })
     }
 
     unsafe fn unmap(&self, at: Location<'_>, len: u64) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
-        self.count(unsafe { self.pages()?.unmap(at, len) }, |_, ()| ())
+        self.count(|calls| &mut calls.unmaps, unsafe { self.pages()?.unmap(at, len) })
     }
 
     unsafe fn remap(&self, from: Location<'_>, to: Location<'_>, len: u64) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
-        self.count(unsafe { self.pages()?.remap(from, to, len) }, |_, ()| ())
+        self.count(|calls| &mut calls.remaps, unsafe { self.pages()?.remap(from, to, len) })
     }
 
     unsafe fn destroy(&self, handle: Handle) {
         if let Some(paging) = self.device.paging() {
             // SAFETY: the caller's promise is passed on.
             unsafe { paging.destroy(handle) };
-            lock(&self.totals).give_back(handle.size);
+            let mut totals = lock(&self.totals);
+            totals.reading.calls.releases += 1;
+            totals.give_back(handle.size);
         }
     }
 }
@@ -188,8 +240,27 @@ mod tests {
             }
             agrees();
             let Reading { peak_reserved, calls } = meter.lap();
-            assert_eq!((peak_reserved, calls), (4 * PAGE + 512, device.counts().calls));
+            assert_eq!(peak_reserved, 4 * PAGE + 512);
+            assert_eq!(calls.for_memory(), device.counts().calls);
+            let Calls { handles, maps, set_accesses, unmaps, releases, remaps, .. } = calls;
+            let paging = if anonymous { [1, 1, 0, 3, 3, 1] } else { [4, 5, 2, 5, 4, 0] };
+            assert_eq!([handles, maps, set_accesses, unmaps, releases, remaps], paging);
+            assert_eq!([calls.mallocs, calls.frees, calls.ranges, calls.waits], [1, 1, 4, 0]);
             assert_eq!(meter.lap().peak_reserved, 0);
         }
+    }
+
+    #[test]
+    fn each_way_to_wait_or_to_ask_counts_once() -> Result<()> {
+        let device = NullDevice::builder().manual_fences().build()?;
+        let meter = Meter::new(&device);
+        let fence = meter.record(Stream::DEFAULT)?.unwrap();
+        assert!(!meter.poll(fence)? && !meter.is_idle(Stream::DEFAULT)?);
+        meter.wait(fence)?;
+        meter.order(meter.create_stream()?, fence)?;
+        meter.synchronize(Stream::DEFAULT)?;
+        assert_eq!(meter.lap().calls, Calls { queries: 3, waits: 3, ..Calls::default() });
+        assert_eq!(device.counts().waits, 3);
+        Ok(())
     }
 }

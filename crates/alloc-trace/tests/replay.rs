@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use millpond_alloc_core::internal::PageTable;
 use millpond_alloc_core::{
     Allocator, Backend, Block, Direct, Error, Facts, ForeignBlock, MemoryKind, NullDevice, Owner,
     Region, Request, Result, Stats, ToBackend,
@@ -28,6 +29,19 @@ fn steady_figures_cover_the_last_quarter_of_the_steps() {
     let figures =
         [report.whole, report.steady].map(|f| (f.events, f.peak_reserved, f.device_calls));
     assert_eq!(figures, [(8, 8192, 8), (2, 1024, 2)]);
+    let by_kind = [report.whole, report.steady].map(|f| (f.steps, f.calls.mallocs, f.calls.frees));
+    assert_eq!(by_kind, [(4, 4, 4), (1, 1, 1)]);
+}
+
+#[test]
+fn waits_are_counted_apart_from_the_calls_for_memory() {
+    // With no pool, each free waits for its stream, if that is busy.
+    let trace = trace("alloc,1,1024,0\nfree,1,,\nalloc,2,1024,0\nfree,2,,\n");
+    let figures = [null(), NullDevice::builder().build().unwrap()].map(|device| {
+        let whole = Replay::new(&trace).run(&*Direct::new(Meter::new(device))).unwrap().whole;
+        (whole.calls.waits, whole.device_calls)
+    });
+    assert_eq!(figures, [(2, 4), (0, 4)]);
 }
 
 #[test]
@@ -75,11 +89,12 @@ unsafe impl Backend for Heap {
     unsafe fn release(&self, _: Region) {}
 }
 
-/// Puts blocks 256 bytes apart, however large they are.
+/// Puts blocks `stride` bytes apart, however large they are.
 #[derive(Debug)]
 struct Careless {
     backend: Arc<dyn Backend>,
-    region: Region,
+    region: Arc<Region>,
+    stride: u64,
     next: AtomicU64,
 }
 
@@ -90,7 +105,7 @@ unsafe impl Allocator for Careless {
     }
 
     fn allocate(&self, request: &Request) -> Result<Block> {
-        let at = self.region.at(self.next.fetch_add(256, Ordering::Relaxed));
+        let at = self.region.at(self.next.fetch_add(self.stride, Ordering::Relaxed));
         // SAFETY: as above; the region outlives the replay.
         Ok(unsafe { Block::new(at, request.size, request.stream, Owner::unique(), 0) })
     }
@@ -110,14 +125,40 @@ fn the_check_catches_blocks_that_share_one_byte() {
     for (device, finding) in [(heap, "1 was overwritten"), (null().to_backend(), "2 overlaps")] {
         let check = |size: u64| {
             let backend = Meter::new(&device).to_backend();
-            let region = backend.acquire(1 << 16, 1).unwrap();
+            let region = Arc::new(backend.acquire(1 << 16, 1).unwrap());
             let trace = trace(&format!("alloc,1,{size},0\nalloc,2,11,0\n"));
-            Replay::new(&trace).check(true).run(&Careless { backend, region, next: 0.into() })
+            let allocator = Careless { backend, region, stride: 256, next: 0.into() };
+            Replay::new(&trace).check(true).run(&allocator)
         };
         check(256).unwrap();
         let cause = check(257).unwrap_err().cause;
         assert!(matches!(&cause, Error::Corrupt(what) if what.contains(finding)), "{cause}");
     }
+}
+
+#[test]
+fn the_check_catches_blocks_that_share_a_byte_at_different_addresses() {
+    const PAGE: u64 = 2 << 20;
+    let check = |rows: String| {
+        let backend = Meter::new(null()).to_backend();
+        let mut table = PageTable::new(backend.clone(), Arc::default());
+        let region = table.reserve(4 * PAGE).unwrap();
+        // Behind the four pages are the handles A, B, C and B again.
+        // SAFETY: each call maps whole pages of the range that were not mapped.
+        unsafe {
+            table.commit(&region, 0, 3 * PAGE, PAGE).unwrap();
+            table.alias([(&region, PAGE, PAGE)], (&region, 3 * PAGE)).unwrap();
+        }
+        let allocator = Careless { backend, region, stride: 2 * PAGE, next: 0.into() };
+        Replay::new(&trace(&rows)).once().check(true).run(&allocator)
+    };
+    let (page, more) = (PAGE, PAGE + 1);
+    check(format!("alloc,1,{page},0\nalloc,2,{more},0\n")).unwrap();
+    check(format!("alloc,1,{more},0\nalloc,2,{page},0\n")).unwrap();
+    check(format!("alloc,1,{more},0\nfree,1,,\nalloc,2,{more},0\n")).unwrap();
+    let cause = check(format!("alloc,1,{more},0\nalloc,2,{more},0\n")).unwrap_err().cause;
+    let finding = "block 2 overlaps live block 1";
+    assert!(matches!(&cause, Error::Corrupt(what) if what == finding), "{cause}");
 }
 
 #[test]

@@ -55,7 +55,8 @@ impl<'a> Replay<'a> {
     }
 
     /// Tags both ends of each block, and reads the tags back before the free. On a null device,
-    /// which has no bytes, checks that each block has pages behind it and overlaps no other.
+    /// which has no bytes, checks that each block has pages behind it, and shares none of their
+    /// bytes with a live block, at any address.
     pub fn check(mut self, check: bool) -> Self {
         self.check = check;
         self
@@ -242,13 +243,13 @@ impl<'a, 'm> Runner<'a, 'm> {
                 report(self.done, self.total);
             }
         }
-        let events =
-            self.trace.rows[from..to].iter().filter(|row| row.op.is_event()).count() as u64;
-        let reading = self.meter.lap();
+        let (rows, reading) = (&self.trace.rows[from..to], self.meter.lap());
         Ok(Figures {
-            events,
+            events: rows.iter().filter(|row| row.op.is_event()).count() as u64,
+            steps: rows.iter().filter(|row| row.op == Op::Step).count() as u64,
             peak_reserved: reading.peak_reserved,
-            device_calls: reading.calls,
+            device_calls: reading.calls.for_memory(),
+            calls: reading.calls,
             time,
         })
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use millpond_alloc_core::Error;
 
-use crate::Trace;
+use crate::{Calls, Trace};
 
 /// The result of a replay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,10 +27,14 @@ pub struct Report {
 pub struct Figures {
     /// Events in the stretch.
     pub events: u64,
+    /// Steps that end in it.
+    pub steps: u64,
     /// The most bytes that the device had handed out.
     pub peak_reserved: u64,
-    /// Calls that took, moved or gave back memory.
+    /// Driver calls that took, mapped or gave back memory: all of `calls` but queries and waits.
     pub device_calls: u64,
+    /// Driver calls by kind.
+    pub calls: Calls,
     /// The time of the fastest pass.
     pub time: Duration,
 }
@@ -44,8 +48,10 @@ impl Figures {
     pub(super) fn then(self, next: Self) -> Self {
         Self {
             events: self.events + next.events,
+            steps: self.steps + next.steps,
             peak_reserved: self.peak_reserved.max(next.peak_reserved),
             device_calls: self.device_calls + next.device_calls,
+            calls: self.calls.plus(next.calls),
             time: self.time + next.time,
         }
     }
