@@ -80,9 +80,51 @@ fn json_gives_the_figures_of_a_real_trace() {
     assert_eq!(line["steady_device_calls"], 0);
     assert!(line["peak_reserved"].as_u64() >= line["steady_reserved"].as_u64());
     assert!(line["steady_reserved"].as_u64() >= line["peak_live"].as_u64());
-    for key in ["device_calls", "ns_per_event", "steady_ns_per_event"] {
+    for key in ["device_calls", "ns_per_event", "steady_ns_per_event", "steady_steps"] {
         assert!(line[key].as_f64().unwrap() > 0.0, "{key}");
     }
+    let sum = |key| line[key].as_object().unwrap().values().filter_map(Value::as_u64).sum::<u64>();
+    assert_eq!(line["device_calls"], sum("calls") - line["calls"]["queries"].as_u64().unwrap());
+    assert_eq!((sum("steady_calls"), &line["calls"]["waits"]), (0, &0.into()));
+}
+
+/// Leaves two holes of 4 MiB in 12, and asks for 8.
+fn holes() -> String {
+    let rows: String = (1..=3).map(|id| format!("alloc,{id},{},0\n", 4 * MIB)).collect();
+    format!("{rows}free,1,,\nfree,3,,\nalloc,4,{},0\n", 8 * MIB)
+}
+
+#[test]
+fn stitching_needs_no_limit_and_no_wait_where_moving_needs_both() {
+    let figures = |args: &str| {
+        let line = &replay(&holes(), &format!("--pool best-fit --json {args}")).json()[0];
+        let [unmaps, waits] = ["unmaps", "waits"].map(|key| line["calls"][key].as_u64().unwrap());
+        (line["peak_reserved"].as_u64().unwrap() / MIB, unmaps, waits)
+    };
+    assert_eq!(figures(""), (12, 0, 0));
+    assert_eq!(figures("--paging stitch --limit 12MiB"), (12, 0, 0));
+    assert_eq!(figures("--paging move"), (16, 0, 0));
+    assert_eq!(figures("--paging move --limit 12MiB"), (12, 2, 1));
+}
+
+#[test]
+fn paging_reaches_the_pools_that_have_it_and_gives_way_to_the_device() {
+    let modes = |args: &str| {
+        let lines = replay(&holes(), &format!("--json {args}")).json();
+        let paged = lines.iter().filter(|line| line["calls"]["handles"] != 0);
+        paged.map(|line| format!("{} {}", line["pool"], line["paging"])).collect::<Vec<_>>()
+    };
+    assert_eq!(modes(""), [r#""best-fit" "stitch""#, r#""planned" "stitch""#]);
+    assert_eq!(modes("--paging move"), [r#""best-fit" "move""#, r#""planned" "move""#]);
+    assert!(modes("--paging off").is_empty());
+    assert!(modes("--paging stitch --device null-fixed").is_empty());
+}
+
+#[test]
+fn the_table_says_what_was_done_with_pages() {
+    let out = replay(&holes(), "--paging move --limit 12MiB").out;
+    assert!(out.contains("best-fit, paging move: handles 6, maps 8, unmaps 2.\n"), "{out}");
+    assert!(!out.contains("pow2, paging"), "{out}");
 }
 
 #[test]
@@ -166,6 +208,8 @@ fn bad_arguments_are_named() {
     run("replay --pool worst-fit").assert_fails(2, &["worst-fit", "best-fit"]);
     run("replay --device abacus").assert_fails(2, &["abacus", "null-fixed"]);
     run("replay --limit lots").assert_fails(2, &["lots"]);
+    run("replay --paging glue").assert_fails(2, &["glue", "stitch"]);
+    run("replay --paging move --pool pow2").assert_fails(2, &["--paging", "best-fit"]);
     replay("", "--placements p.csv").assert_fails(2, &["--pool"]);
     replay("", "--pool direct --placements t.csv").assert_fails(2, &["overwrite the input"]);
 }

@@ -10,7 +10,7 @@ use clap::builder::PossibleValuesParser;
 use millpond::kit::MemoryKind;
 use millpond::plan::Plan;
 use millpond::trace::{Meter, Replay, Trace};
-use millpond::{Bytes, Device, Error, NullDevice, Policy, Pool};
+use millpond::{Bytes, Device, Error, NullDevice, PagingMode, Policy, Pool};
 
 use crate::destination::Destination;
 use crate::progress::Progress;
@@ -40,11 +40,15 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SIZE")]
     limit: Option<Bytes>,
 
+    /// How best fit and the planned pool use pages: stitch, move or off [default: the first that the device allows]
+    #[arg(long, value_name = "MODE")]
+    paging: Option<PagingMode>,
+
     /// Start the planned pool from a file made by `millpond plan`; implies `--pool planned`
     #[arg(long, value_name = "PLAN", group = "one_pool")]
     plan: Option<PathBuf>,
 
-    /// Tag both ends of each block and read them back; on a null device, look for overlaps
+    /// Tag both ends of each block and read them back; on a null device, look for shared bytes
     #[arg(long)]
     check: bool,
 
@@ -70,6 +74,10 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
         Some(name) => vec![name.parse()?],
     };
     ensure!(args.plan.is_none() || policies == [Policy::Planned], "--plan needs --pool planned");
+    ensure!(
+        args.paging.is_none() || policies.iter().any(|policy| policy.has_paging()),
+        "--paging needs --pool best-fit or --pool planned"
+    );
     let inputs = args.trace.as_deref().into_iter().chain(args.plan.as_deref());
     let target =
         args.placements.as_deref().map(|path| Destination::new(path, inputs)).transpose()?;
@@ -87,7 +95,7 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
     if !args.json {
         output::print(results::summary(args, &name, &trace, &device, &outcomes))?;
     }
-    for Outcome { policy, result } in &outcomes {
+    for Outcome { policy, result, .. } in &outcomes {
         if let Err(error) = result {
             output::complain(format_args!("{name}: pool {policy}: {error}"));
         }
@@ -117,6 +125,9 @@ fn replay(
     if let Some(plan) = plan {
         builder = builder.plan(plan);
     }
+    if let Some(mode) = args.paging.filter(|_| policy.has_paging()) {
+        builder = builder.paging(mode);
+    }
     let pool = builder.build()?;
     let mut placed = Vec::new();
     let progress = Progress::new(format!("replaying {policy}"));
@@ -133,7 +144,7 @@ fn replay(
     if let (Some(target), Ok(_)) = (target, &result) {
         target.write(|output| placements::write(&placed, output))?;
     }
-    Ok(Outcome { policy, result })
+    Ok(Outcome { policy, paging: pool.stats().paging, result })
 }
 
 /// A fault in any pool counts; short of that, one pool that fits is enough.

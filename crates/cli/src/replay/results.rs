@@ -1,8 +1,8 @@
 //! A replay's figures, as JSON for programs and as a table for people.
 
 use millpond::kit::MemoryKind;
-use millpond::trace::{Figures, ReplayError, Report, Trace};
-use millpond::{Bytes, Device, Policy};
+use millpond::trace::{Calls, Figures, ReplayError, Report, Trace};
+use millpond::{Bytes, Device, PagingMode, Policy};
 use serde::Serialize;
 
 use super::Args;
@@ -12,12 +12,15 @@ use crate::table::{Table, count};
 #[derive(Debug)]
 pub(super) struct Outcome {
     pub(super) policy: Policy,
+    /// The mode that it ran in, which the device may have changed from the one asked for.
+    pub(super) paging: PagingMode,
     pub(super) result: Result<Report, ReplayError>,
 }
 
 #[derive(Serialize)]
 struct Line {
     pool: String,
+    paging: String,
     events: u64,
     peak_live: u64,
     #[serde(flatten)]
@@ -35,6 +38,9 @@ enum Ending {
         steady_device_calls: u64,
         steady_ns_per_event: f64,
         planned_share: f64,
+        steady_steps: u64,
+        calls: Calls,
+        steady_calls: Calls,
     },
     Failed {
         out_of_memory: bool,
@@ -54,6 +60,9 @@ pub(super) fn json(trace: &Trace, outcome: &Outcome) -> serde_json::Result<Strin
             steady_device_calls: steady.device_calls,
             steady_ns_per_event: rounded_ns(steady),
             planned_share: planned_share(report),
+            steady_steps: steady.steps,
+            calls: whole.calls,
+            steady_calls: steady.calls,
         },
         Err(error) => Ending::Failed {
             out_of_memory: error.does_not_fit(),
@@ -64,6 +73,7 @@ pub(super) fn json(trace: &Trace, outcome: &Outcome) -> serde_json::Result<Strin
     let pool = outcome.policy.to_string();
     serde_json::to_string(&Line {
         pool,
+        paging: outcome.paging.to_string(),
         events: trace.event_count(),
         peak_live: trace.peak_live(),
         ending,
@@ -82,6 +92,7 @@ pub(super) fn summary(
         "peak reserved",
         "waste",
         "device calls",
+        "waits",
         "ns/event",
         "steady calls",
         "steady ns",
@@ -90,14 +101,15 @@ pub(super) fn summary(
     let mut table = Table::new(&header, 1);
     outcomes.iter().for_each(|outcome| table.push(row(trace, outcome)));
 
+    let pages: String = outcomes.iter().filter_map(pages).collect();
     let limit = args.limit.map_or(String::new(), |limit| format!(", limit {limit}"));
     let checked = match device.facts().kind {
         _ if !args.check || outcomes.iter().any(|outcome| outcome.result.is_err()) => "",
-        MemoryKind::Null => "\nCheck passed: no two live blocks overlapped.",
+        MemoryKind::Null => "\nCheck passed: no two live blocks shared a byte.",
         _ => "\nCheck passed: every block kept the tags at both of its ends.",
     };
     format!(
-        "{name} on {device}{limit}: {} events, {} steps, peak live {}\n\n{table}\n\n\
+        "{name} on {device}{limit}: {} events, {} steps, peak live {}\n\n{table}\n\n{pages}\
          Waste is peak reserved beyond peak live. Steady is the last quarter of the steps.{checked}",
         count(trace.event_count()),
         count(trace.step_count()),
@@ -105,7 +117,7 @@ pub(super) fn summary(
     )
 }
 
-fn row(trace: &Trace, Outcome { policy, result }: &Outcome) -> Vec<String> {
+fn row(trace: &Trace, Outcome { policy, result, .. }: &Outcome) -> Vec<String> {
     let (whole, steady, share) = match result {
         Ok(report) => (report.whole, report.steady, planned_share(report)),
         Err(error) if error.does_not_fit() => {
@@ -122,11 +134,25 @@ fn row(trace: &Trace, Outcome { policy, result }: &Outcome) -> Vec<String> {
         Bytes(whole.peak_reserved).to_string(),
         waste,
         count(whole.device_calls),
+        count(whole.calls.waits),
         format!("{:.1}", whole.ns_per_event()),
         count(steady.device_calls),
         format!("{:.1}", steady.ns_per_event()),
         if *policy == Policy::Planned { format!("{:.1}%", share * 100.0) } else { "-".to_owned() },
     ]
+}
+
+/// A line on what a pool did with pages, if it has them.
+fn pages(Outcome { policy, paging, result }: &Outcome) -> Option<String> {
+    let calls = result.as_ref().ok().filter(|_| *paging != PagingMode::Off)?.whole.calls;
+    let [handles, maps, unmaps] = [calls.handles, calls.maps, calls.unmaps].map(count);
+    let remaps = match calls.remaps {
+        0 => String::new(),
+        remaps => format!(", remaps {}", count(remaps)),
+    };
+    Some(format!(
+        "{policy}, paging {paging}: handles {handles}, maps {maps}, unmaps {unmaps}{remaps}.\n"
+    ))
 }
 
 fn planned_share(report: &Report) -> f64 {
