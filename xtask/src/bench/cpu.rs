@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
-use super::Bench;
 use super::program::Program::{Measure, Peer};
 use super::program::Subject;
 use super::results::{Results, by_words};
-use super::table::{self, Table, Target, number, percent, times};
+use super::table::{Table, Target, number, percent, times};
+use super::{Bench, Findings};
 
 pub(super) const BUCKET: Subject = Subject::new("millpond bucket", Measure, &["bucket"]);
 pub(super) const POW2: Subject = Subject::new("millpond pow2", Measure, &["pow2"]);
@@ -75,7 +75,7 @@ const COLUMNS: [(&str, &str); 5] = [
     ("pairs mixed 2", "mixed, two threads"),
 ];
 
-pub(super) fn run(bench: &mut Bench) -> Result<String> {
+pub(super) fn run(bench: &mut Bench) -> Result<Findings> {
     let mut results = Results::default();
     let entrants = bench.enter(&SUBJECTS)?;
     results.measure(bench.rounds, &entrants, &COLUMNS.map(|(job, _)| job), by_words)?;
@@ -91,7 +91,7 @@ pub(super) fn run(bench: &mut Bench) -> Result<String> {
     }
     table.column("waste on mixed", |entrant| results.waste(entrant.subject, WASTE).map(percent));
     let title = format!("Nanoseconds for an allocation and its free, best of {}", bench.rounds);
-    Ok(table.render(&title) + &table::targets("Targets on the CPU", targets(&results)))
+    Ok(Findings { tables: table.render(&title), targets: targets(&results) })
 }
 
 fn targets(results: &Results) -> Vec<Target> {
@@ -133,6 +133,7 @@ fn targets(results: &Results) -> Vec<Target> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bench::table;
 
     #[test]
     fn each_target_is_missed_for_its_own_reason() {

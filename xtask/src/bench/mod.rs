@@ -11,12 +11,14 @@ mod table;
 mod threads;
 mod traces;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use self::program::{Entrant, Programs, Subject};
+use self::table::Target;
 use crate::process::root;
 
 const PAGE: &str = "docs/benchmarks.md";
@@ -24,8 +26,14 @@ const PAGE: &str = "docs/benchmarks.md";
 struct Part {
     name: &'static str,
     rounds: u32,
-    /// Measures, and returns the tables.
-    run: fn(&mut Bench) -> Result<String>,
+    run: fn(&mut Bench) -> Result<Findings>,
+}
+
+/// What a part hands back.
+struct Findings {
+    tables: String,
+    /// These are only printed: the manual gives results.
+    targets: Vec<Target>,
 }
 
 const PARTS: [Part; 4] = [
@@ -44,7 +52,7 @@ struct Bench {
     write: bool,
     programs: Programs,
     /// What the current part left out, and why.
-    skipped: Vec<String>,
+    skipped: BTreeSet<String>,
 }
 
 impl Bench {
@@ -55,7 +63,7 @@ impl Bench {
             if self.only.is_empty() || self.only.iter().any(|word| subject.answers_to(word)) {
                 match self.programs.prepare(subject.program)? {
                     Ok(file) => entrants.push(Entrant { subject, file }),
-                    Err(why) => self.skipped.push(format!("{}: {why}", subject.name)),
+                    Err(why) => _ = self.skipped.insert(format!("{}: {why}", subject.name)),
                 }
             }
         }
@@ -106,12 +114,13 @@ pub(crate) fn run(arguments: &[String]) -> Result<()> {
     for part in chosen {
         eprintln!("measuring: {}", part.name);
         bench.rounds = rounds.unwrap_or(part.rounds);
-        let mut text = (part.run)(&mut bench).with_context(|| part.name)?;
-        text.extend(bench.skipped.drain(..).map(|note| format!("Skipped {note}.\n\n")));
-        print!("{text}");
+        let Findings { mut tables, targets } = (part.run)(&mut bench).with_context(|| part.name)?;
+        let skipped = std::mem::take(&mut bench.skipped);
+        tables.extend(skipped.iter().map(|note| format!("Skipped {note}.\n\n")));
+        print!("{tables}{}", table::targets(&format!("Targets: {}", part.name), targets));
         if bench.write {
             let page = root().join(PAGE);
-            fs::write(&page, paste(&fs::read_to_string(&page)?, part.name, &text)?)?;
+            fs::write(&page, paste(&fs::read_to_string(&page)?, part.name, &tables)?)?;
         }
     }
     Ok(())

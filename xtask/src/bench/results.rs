@@ -36,13 +36,17 @@ impl Results {
         Ok(())
     }
 
-    /// Takes in the numbers of a line of JSON.
+    /// Takes in the numbers of a line of JSON. Those of an inner object are named `outer.inner`.
     pub(super) fn read(&mut self, subject: Subject, job: &str, line: &[u8]) -> Result<()> {
         let figures: Map<String, Value> = serde_json::from_slice(line)
             .with_context(|| format!("bad output from {} on `{job}`", subject.name))?;
         for (name, figure) in figures {
-            if let Some(figure) = figure.as_f64() {
-                self.add(subject, job, &name, figure);
+            let inner = figure.as_object().into_iter().flatten();
+            let inner = inner.map(|(part, figure)| (format!("{name}.{part}"), figure));
+            for (name, figure) in inner.chain([(name.clone(), &figure)]) {
+                if let Some(figure) = figure.as_f64() {
+                    self.add(subject, job, &name, figure);
+                }
             }
         }
         Ok(())

@@ -6,11 +6,11 @@ use std::{panic, thread};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::Bench;
 use super::cpu::{BEST_FIT, BUCKET, POW2};
 use super::program::{Entrant, Program, Subject, require};
 use super::results::{Results, by_words, finish};
 use super::table::{self, Table, Target, number, thousands, times};
+use super::{Bench, Findings};
 
 pub(super) const SUBJECTS: [Subject; 5] = [
     BUCKET,
@@ -28,13 +28,13 @@ fn job(blocks: u32) -> String {
     format!("scale {blocks}")
 }
 
-pub(super) fn run(bench: &mut Bench) -> Result<String> {
+pub(super) fn run(bench: &mut Bench) -> Result<Findings> {
     let mut results = Results::default();
     let entrants = bench.enter(&SUBJECTS)?;
     results.measure(bench.rounds, &entrants, &LIVE_BLOCKS.map(job), by_words)?;
     match require("valgrind", "valgrind", &["--version"]) {
         Ok(()) => count_all(&mut results, &entrants)?,
-        Err(why) => bench.skipped.push(format!("the count of instructions: {why}")),
+        Err(why) => _ = bench.skipped.insert(format!("the count of instructions: {why}")),
     }
 
     let table_of = |figure, show: fn(f64) -> String| {
@@ -48,7 +48,7 @@ pub(super) fn run(bench: &mut Bench) -> Result<String> {
     let first =
         |entrant: &Entrant| results.get(entrant.subject, &job(LIVE_BLOCKS[0]), "handle_bytes");
     let handle = entrants.iter().find_map(first).unwrap_or_default();
-    Ok([
+    let tables = [
         table_of(INSTRUCTIONS, thousands).render("Instructions per event"),
         table_of("ns_per_event", number)
             .render(&format!("Nanoseconds per event as the pool grows, best of {}", bench.rounds)),
@@ -56,9 +56,8 @@ pub(super) fn run(bench: &mut Bench) -> Result<String> {
         table_of("bytes_per_block", thousands).render(&format!(
             "Bytes of bookkeeping per live block, beside the {handle} of its `Block`"
         )),
-        table::targets("Targets for scale", targets(&results)),
-    ]
-    .concat())
+    ];
+    Ok(Findings { tables: tables.concat(), targets: targets(&results) })
 }
 
 /// A count does not depend on what else is running, so the pools are counted side by side.

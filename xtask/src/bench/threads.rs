@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
-use super::Bench;
 use super::cpu::{BEST_FIT, BUCKET, LOOP_ALONE, MIMALLOC, POW2, SYSTEM};
 use super::program::Subject;
 use super::results::{Results, by_words};
-use super::table::{self, Table, Target, number, times};
+use super::table::{Table, Target, number, times};
+use super::{Bench, Findings};
 
 pub(super) const SUBJECTS: [Subject; 6] = [BUCKET, POW2, BEST_FIT, SYSTEM, MIMALLOC, LOOP_ALONE];
 
@@ -14,7 +14,7 @@ const ALONE: &str = "pairs 65536 1";
 const TOGETHER: &str = "pairs 65536 2";
 const HANDED_OVER: &str = "hand-over 65536";
 
-pub(super) fn run(bench: &mut Bench) -> Result<String> {
+pub(super) fn run(bench: &mut Bench) -> Result<Findings> {
     let mut results = Results::default();
     let entrants = bench.enter(&SUBJECTS)?;
     results.measure(bench.rounds, &entrants, &[ALONE, TOGETHER, HANDED_OVER], by_words)?;
@@ -26,7 +26,7 @@ pub(super) fn run(bench: &mut Bench) -> Result<String> {
     table.column("over alone", |entrant| slowdown(&results, entrant.subject).map(times));
     table.column("freed by the other thread", |entrant| ns(entrant.subject, HANDED_OVER));
     let title = format!("Nanoseconds for a pair at 64 KiB, best of {}", bench.rounds);
-    Ok(table.render(&title) + &table::targets("Targets for threads", targets(&results)))
+    Ok(Findings { tables: table.render(&title), targets: targets(&results) })
 }
 
 fn slowdown(results: &Results, subject: Subject) -> Option<f64> {
@@ -44,6 +44,7 @@ fn targets(results: &Results) -> Vec<Target> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bench::table;
 
     #[test]
     fn only_the_pool_that_slows_by_more_than_half_misses() {

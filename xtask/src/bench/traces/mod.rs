@@ -1,21 +1,24 @@
 //! The recorded traces, through our pools and through each peer, on devices that hold no memory.
 
+mod calls;
 mod chart;
 mod report;
 mod steps;
 mod targets;
 
 use std::fs;
-use std::path::PathBuf;
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
 
 use anyhow::{Context, Result, ensure};
+use tempfile::{NamedTempFile, TempPath};
 
+use self::calls::Calls;
 use super::cpu::OFFSET_ALLOCATOR;
 use super::program::Program::{self, Millpond, Peer, PyTorch};
 use super::program::{Entrant, Subject};
 use super::results::Results;
-use super::{Bench, table};
+use super::{Bench, Findings};
 use crate::process::{describe, root};
 
 const PAGED: Subject =
@@ -24,6 +27,11 @@ const FIXED: Subject = Subject::new(
     "millpond best-fit, fixed",
     Millpond,
     &["replay", "--json", "--pool", "best-fit", "--device", "null-fixed"],
+);
+const MOVING: Subject = Subject::new(
+    "millpond best-fit, move",
+    Millpond,
+    &["replay", "--json", "--pool", "best-fit", "--paging", "move"],
 );
 const PLANNED: Subject =
     Subject::new("millpond planned", Millpond, &["replay", "--json", "--pool", "planned"]);
@@ -43,8 +51,17 @@ pub(super) const SUBJECTS: [Subject; 9] = [
     PLANNED,
 ];
 
-/// Those that also run under a limit.
-const LIMITED: [Subject; 4] = [PAGED, PLANNED, PYTORCH, EXPANDABLE];
+/// Those whose driver calls are set side by side.
+const COUNTED: [Subject; 4] = [PAGED, PLANNED, PYTORCH, EXPANDABLE];
+
+/// Those that run under a limit. Moving pages has to wait there, which shows that waits are seen.
+const LIMITED: [Subject; 5] = [PAGED, PLANNED, MOVING, PYTORCH, EXPANDABLE];
+
+/// The job that fills 80 GiB with blocks of 64 MiB.
+const FILL: &str = "80 GiB in 64 MiB blocks";
+
+/// The job of the README's first command, and its arguments.
+const FIRST_COMMAND: &str = "replay --device cpu --check";
 
 /// The exit status of our replay and of PyTorch's when the trace does not fit.
 const OUT_OF_MEMORY: i32 = 3;
@@ -55,7 +72,14 @@ struct Trace {
     steps_repeat: bool,
 }
 
-/// All that was measured. A job is a trace's name.
+impl Trace {
+    /// The job that runs it under a limit of 1.01 x its peak live bytes.
+    fn limited(&self) -> String {
+        format!("{} under a limit", self.name)
+    }
+}
+
+/// All that was measured. A trace's name is the job that runs it with no limit.
 #[derive(Debug)]
 struct Replays {
     traces: Vec<Trace>,
@@ -76,7 +100,21 @@ impl Replays {
     }
 
     fn fits(&self, subject: Subject, trace: &Trace) -> Option<bool> {
-        self.get(subject, trace, "fits").map(|fits| fits > 0.0)
+        self.succeeded(subject, &trace.limited())
+    }
+
+    fn succeeded(&self, subject: Subject, job: &str) -> Option<bool> {
+        self.results.get(subject, job, "success").map(|success| success > 0.0)
+    }
+
+    fn calls(&self, subject: Subject, job: &str) -> Option<Calls> {
+        Calls::read(|kind| self.results.get(subject, job, &format!("calls.{kind}")))
+    }
+
+    /// The mean of the driver calls in a steady step.
+    fn steady_calls(&self, subject: Subject, trace: &Trace) -> Option<f64> {
+        let get = |figure| self.get(subject, trace, figure);
+        Some(get("steady_device_calls")? / get("steady_steps")?.max(1.0))
     }
 
     /// How many times faster than PyTorch's faster mode best fit is.
@@ -93,10 +131,6 @@ impl Replays {
         Some(self.ns(PYTORCH, trace)?.min(self.ns(EXPANDABLE, trace)?))
     }
 
-    fn repeating(&self) -> Vec<Trace> {
-        self.traces.iter().filter(|trace| trace.steps_repeat).cloned().collect()
-    }
-
     fn mean_waste(&self, subject: Subject) -> Option<f64> {
         mean(&self.traces, |trace| self.waste(subject, trace))
     }
@@ -106,19 +140,27 @@ impl Replays {
     }
 }
 
-pub(super) fn run(bench: &mut Bench) -> Result<String> {
+pub(super) fn run(bench: &mut Bench) -> Result<Findings> {
     let mut replays = Replays { traces: traces()?, results: Results::default() };
+    let Replays { traces, results } = &mut replays;
     let entrants = bench.enter(&SUBJECTS)?;
-    let names: Vec<&str> = replays.traces.iter().map(|trace| &*trace.name).collect();
-    replays.results.measure(bench.rounds, &entrants, &names, replay)?;
-    for name in names {
-        let peak_live = agreed_peak(&replays.results, &entrants, name)?;
-        for entrant in &entrants {
-            if LIMITED.iter().any(|limited| limited.name == entrant.subject.name) {
-                let fits = fits(entrant, name, peak_live + peak_live / 100)?;
-                replays.results.add(entrant.subject, name, "fits", f64::from(u8::from(fits)));
-            }
+    let names: Vec<&str> = traces.iter().map(|trace| &*trace.name).collect();
+    results
+        .measure(bench.rounds, &entrants, &names, |entrant, name| replay(entrant, &file(name)))?;
+
+    // The rest is counted, not timed, so one round does.
+    let limited = bench.enter(&LIMITED)?;
+    for trace in traces {
+        let Some(peak_live) = agreed_peak(results, &entrants, &trace.name)? else { continue };
+        for entrant in &limited {
+            run_limited(results, entrant, trace, peak_live + peak_live / 100)?;
         }
+    }
+    let fill = fill()?;
+    results.measure(1, &bench.enter(&COUNTED)?, &[FILL], |entrant, _| replay(entrant, &fill))?;
+    for Entrant { subject, file } in bench.enter(&[PAGED])? {
+        let success = Command::new(file).args(FIRST_COMMAND.split(' ')).output()?.status.success();
+        results.add(subject, FIRST_COMMAND, "success", success.into());
     }
 
     if let Some(svg) = chart::draw(&replays) {
@@ -127,34 +169,43 @@ pub(super) fn run(bench: &mut Bench) -> Result<String> {
         fs::write(&file, svg).with_context(|| format!("cannot write {}", file.display()))?;
         eprintln!("the chart is in {}", file.display());
     }
-    let targets = table::targets("Targets on the traces", targets::judge(&replays));
-    Ok(report::tables(&replays, bench.rounds) + &targets)
+    let tables = report::tables(&replays, bench.rounds);
+    Ok(Findings { tables, targets: targets::judge(&replays) })
 }
 
-fn replay(entrant: &Entrant, trace: &str) -> Command {
+fn replay(entrant: &Entrant, trace: &Path) -> Command {
     let mut command = entrant.command();
     command.args(matches!(entrant.subject.program, Program::Peer(_)).then_some("replay"));
-    command.arg(file(trace));
+    command.arg(trace);
     command
 }
 
 /// Peak live bytes, on which the programs must agree if they played the same events.
-fn agreed_peak(results: &Results, entrants: &[Entrant], trace: &str) -> Result<u64> {
+fn agreed_peak(results: &Results, entrants: &[Entrant], trace: &str) -> Result<Option<u64>> {
     let peak = |entrant: &Entrant| results.get(entrant.subject, trace, "peak_live");
     let peaks: Vec<_> =
         entrants.iter().map(|entrant| (entrant.subject.name, peak(entrant))).collect();
     let agree = peaks.windows(2).all(|pair| pair[0].1 == pair[1].1);
     ensure!(agree, "the programs disagree on the peak live bytes of {trace}: {peaks:?}");
-    Ok(entrants.iter().find_map(peak).unwrap_or_default() as u64)
+    Ok(entrants.iter().find_map(peak).map(|peak| peak as u64))
 }
 
-fn fits(entrant: &Entrant, trace: &str, limit: u64) -> Result<bool> {
-    let mut command = replay(entrant, trace);
+fn run_limited(results: &mut Results, entrant: &Entrant, trace: &Trace, limit: u64) -> Result<()> {
+    let mut command = replay(entrant, &file(&trace.name));
     command.args(entrant.subject.is_ours().then_some("--limit")).arg(limit.to_string());
-    let status = command.output()?.status;
+    let Output { status, stdout, .. } = command.output()?;
     let ended = status.success() || status.code() == Some(OUT_OF_MEMORY);
     ensure!(ended, "`{}` failed ({status})", describe(&command));
-    Ok(status.success())
+    results.add(entrant.subject, &trace.limited(), "success", status.success().into());
+    results.read(entrant.subject, &trace.limited(), &stdout)
+}
+
+/// The trace of [`FILL`].
+fn fill() -> Result<TempPath> {
+    let rows: String = (0..80 * 16).map(|id| format!("alloc,{id},{}\n", 64 << 20)).collect();
+    let file = NamedTempFile::new()?.into_temp_path();
+    fs::write(&file, format!("op,id,size\n{rows}"))?;
+    Ok(file)
 }
 
 fn folder() -> PathBuf {

@@ -1,12 +1,21 @@
 //! The tables of the traces.
 
-use super::{LIMITED, PLANNED, Replays, SUBJECTS, Trace, geometric_mean};
+use super::calls::Calls;
+use super::{COUNTED, FILL, LIMITED, PLANNED, Replays, SUBJECTS, Trace, geometric_mean};
 use crate::bench::program::Subject;
 use crate::bench::table::{Table, number, percent, thousands, times};
 
 pub(super) fn tables(replays: &Replays, rounds: u32) -> String {
-    [waste(replays), time(replays, rounds), planned(replays), fits(replays), calls(replays)]
-        .concat()
+    [
+        waste(replays),
+        time(replays, rounds),
+        calls(replays, "Driver calls: handles / maps / unmaps / waits", Calls::counts),
+        calls(replays, "Modelled milliseconds in those calls, low to high", Calls::modelled_time),
+        steady_calls(replays),
+        limited(replays),
+        planned(replays),
+    ]
+    .concat()
 }
 
 /// The subjects that are set side by side over whole traces.
@@ -54,7 +63,6 @@ fn planned(replays: &Replays) -> String {
     table.column("steady waste", |trace| {
         Some(percent((get(trace, "steady_reserved")? / get(trace, "peak_live")? - 1.0) * 100.0))
     });
-    table.column("steady device calls", |trace| get(trace, "steady_device_calls").map(thousands));
     let ns = |trace: &Trace| get(trace, "steady_ns_per_event");
     let mean = geometric_mean(&replays.traces, ns).map(number);
     table.totalled("steady ns per event", |trace| ns(trace).map(number), mean);
@@ -64,27 +72,36 @@ fn planned(replays: &Replays) -> String {
     table.render("The planned pool, learning as it goes")
 }
 
-fn fits(replays: &Replays) -> String {
+fn calls(replays: &Replays, title: &str, show: fn(Calls) -> String) -> String {
+    let mut table = table(replays).closing(FILL);
+    for subject in COUNTED {
+        let cell = |job: &str| replays.calls(subject, job).map(show);
+        table.totalled(subject.name, |trace| cell(&trace.name), cell(FILL));
+    }
+    table.render(title)
+}
+
+fn steady_calls(replays: &Replays) -> String {
+    let mut table = table(replays);
+    for subject in COUNTED {
+        table.column(subject.name, |trace| replays.steady_calls(subject, trace).map(number));
+    }
+    table.render("Driver calls of all kinds in a steady step, on average")
+}
+
+fn limited(replays: &Replays) -> String {
     let mut table = table(replays).closing("finished");
     for subject in LIMITED {
         let fits = |trace: &Trace| replays.fits(subject, trace);
         let count = replays.traces.iter().filter(|trace| fits(trace) == Some(true)).count();
         let total = format!("{count} of {}", replays.traces.len());
-        table.totalled(subject.name, |trace| fits(trace).map(yes_or_no), Some(total));
+        let cell = |trace: &Trace| match fits(trace)? {
+            true => Some(thousands(replays.calls(subject, &trace.limited())?.waits)),
+            false => Some("does not fit".to_owned()),
+        };
+        table.totalled(subject.name, cell, Some(total));
     }
-    table.render("Finishes in 1.01 x peak live")
-}
-
-fn calls(replays: &Replays) -> String {
-    let mut table = table(replays);
-    for subject in compared() {
-        table.column(subject.name, |trace| {
-            let all = thousands(replays.get(subject, trace, "device_calls")?);
-            let steady = replays.get(subject, trace, "steady_device_calls").map(thousands);
-            Some(steady.map_or(all.clone(), |steady| format!("{all} ({steady})")))
-        });
-    }
-    table.render("Device calls (and steady ones)")
+    table.render("Waits under a limit of 1.01 x peak live")
 }
 
 fn yes_or_no(answer: bool) -> String {
