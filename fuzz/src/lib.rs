@@ -5,6 +5,7 @@ use millpond::trace::Trace;
 /// Reading never panics, and what is read keeps its peak in both of the formats that we write.
 pub fn check_trace(bytes: &[u8]) {
     let Ok(trace) = Trace::read(bytes, "input") else { return };
+    assert!(trace.floor() >= trace.peak_live());
     let mut csv = Vec::new();
     trace.write_csv(&mut csv).expect("writing to memory");
     let again = Trace::read(&csv[..], "csv").expect("our own CSV");

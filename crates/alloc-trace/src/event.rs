@@ -34,6 +34,10 @@ pub enum Event<'a> {
     Limit(Option<u64>),
     /// A request failed when it was recorded.
     Fail(Demand<'a>),
+    /// The program emptied its cache.
+    Trim,
+    /// This stream, or with `None` every stream, has finished its work.
+    Sync(Option<u64>),
 }
 
 impl<'a> Event<'a> {

@@ -19,6 +19,7 @@ mod calls;
 mod csv;
 mod error;
 mod event;
+mod floor;
 mod history;
 mod input;
 mod meter;

@@ -17,6 +17,9 @@ pub(crate) enum Op {
     Limit,
     NoLimit,
     Fail,
+    Trim,
+    Sync,
+    SyncAll,
 }
 
 /// One event. A *slot* is a block's place in a table of live blocks; freed slots are taken again
@@ -85,7 +88,7 @@ impl Trace {
     /// The most bytes that a trace's distinct labels may take together.
     pub(crate) const MAX_LABEL_BYTES: usize = 256 << 20;
 
-    /// How many allocations, frees, uses and failed requests there are. Steps and limits are not
+    /// How many allocations, frees, uses and failed requests there are. Other entries are not
     /// counted.
     pub fn event_count(&self) -> u64 {
         self.events
@@ -94,6 +97,11 @@ impl Trace {
     /// How many steps end in the trace.
     pub fn step_count(&self) -> u64 {
         self.steps
+    }
+
+    /// How many streams the trace has. The default stream always counts.
+    pub fn stream_count(&self) -> usize {
+        self.streams.len()
     }
 
     /// The most requested bytes that are live at once.
@@ -138,7 +146,15 @@ impl Trace {
             Op::Limit => Event::Limit(Some(row.size)),
             Op::NoLimit => Event::Limit(None),
             Op::Fail => Event::Fail(self.demand(row)),
+            Op::Trim => Event::Trim,
+            Op::Sync => Event::Sync(Some(self.demand(row).stream)),
+            Op::SyncAll => Event::Sync(None),
         })
+    }
+
+    /// The index of the stream that a row names. For a free, that is its block's own.
+    pub(crate) fn stream_of(&self, row: &Row) -> usize {
+        self.styles[row.style()].stream
     }
 
     fn demand(&self, row: &Row) -> Demand<'_> {
@@ -252,6 +268,11 @@ impl TraceBuilder {
             Event::Fail(demand) => {
                 Row { style: self.style(demand)?, ..bare(Op::Fail, demand.size) }
             }
+            Event::Trim => bare(Op::Trim, 0),
+            Event::Sync(Some(stream)) => {
+                Row { style: self.style(Demand { stream, ..Demand::new(0) })?, ..bare(Op::Sync, 0) }
+            }
+            Event::Sync(None) => bare(Op::SyncAll, 0),
         };
         self.trace.events += u64::from(row.op.is_event());
         self.trace.steps += u64::from(row.op == Op::Step);
@@ -386,5 +407,11 @@ impl Op {
     /// Whether the row counts among a trace's events.
     pub(crate) fn is_event(self) -> bool {
         matches!(self, Self::Alloc | Self::Free | Self::Use | Self::Fail)
+    }
+
+    /// Whether every stream is taken to have finished its work at this row. Emptying a cache waits
+    /// for the device.
+    pub(crate) fn finishes_all(self) -> bool {
+        matches!(self, Self::Step | Self::Trim | Self::SyncAll)
     }
 }

@@ -6,7 +6,7 @@ use flate2::{Compression, write::GzEncoder};
 use millpond_alloc_trace::{Demand, Event, InvalidEvent, ReadError, Trace, TraceBuilder};
 
 const CLEAN: &str = "op,id,size,stream\nalloc,7,1024,0\nuse,7,,1\nstep,,,\nlimit,,4096,\n\
-                     fail,,8192,2\nlimit,,,\nfree,7,,\n";
+                     fail,,8192,2\nlimit,,,\nsync,,,2\nsync,,,\ntrim,,,\nfree,7,,\n";
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<Trace, ReadError> {
     Trace::read(bytes.as_ref(), "t.csv")
@@ -29,7 +29,7 @@ fn each_line(change: impl Fn(&str) -> String) -> Vec<u8> {
 }
 
 #[test]
-fn steps_and_limits_are_not_counted_as_events() {
+fn only_requests_frees_and_uses_count_as_events() {
     let trace = read(CLEAN).unwrap();
     assert_eq!((trace.event_count(), trace.step_count(), trace.peak_live()), (4, 1, 1024));
 }
@@ -88,6 +88,8 @@ fn a_bad_row_is_refused_with_its_line_and_cause() {
         ("alloc,2,18446744073709551616,0", "64 bits"),
         ("alloc,2,18446744073709551615,0", "live bytes beyond 64 bits"),
         ("limit,4096,,", "size column"),
+        ("sync,3,,", "stream column"),
+        ("sync,,3,", "stream column"),
         ("step,,,\"oops", "never closed"),
     ];
     for (row, cause) in cases {
@@ -166,7 +168,11 @@ fn random_traces_survive_saving_and_opening() {
             let id = rng.u64(..30);
             events.push(match (rng.u8(..8), live.iter().position(|&other| other == id)) {
                 (0, _) => Event::Step,
-                (1, _) => Event::Limit(rng.bool().then_some(demand.size)),
+                (1, _) => match rng.u8(..3) {
+                    0 => Event::Limit(rng.bool().then_some(demand.size)),
+                    1 => Event::Sync(rng.bool().then_some(demand.stream)),
+                    _ => Event::Trim,
+                },
                 (2, _) => Event::Fail(demand),
                 (3, Some(_)) => Event::use_on(id, demand.stream),
                 (_, Some(at)) => Event::free(live.swap_remove(at)),

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use millpond_alloc_core::internal::PageTable;
 use millpond_alloc_core::{
     Allocator, Backend, Block, Direct, Error, Facts, ForeignBlock, MemoryKind, NullDevice, Owner,
-    Region, Request, Result, Stats, ToBackend,
+    Region, Request, Result, Stats, Stream, ToBackend,
 };
 use millpond_alloc_trace::{Meter, Replay, Trace};
 
@@ -171,4 +171,83 @@ fn one_pass_reports_the_reserved_bytes_after_each_entry() {
     replay.run(&*allocator).unwrap();
     assert_eq!(seen, [(1, 1024), (1, 1024), (2, 1536), (3, 0)]);
     assert_eq!(device.counts().releases, 2);
+}
+
+#[test]
+fn a_stream_is_busy_from_each_event_on_it_until_it_finishes() {
+    // Each row, and the streams that are busy after it.
+    let script = [
+        ("limit,,,", ""),
+        ("alloc,1,8,1", "1"),
+        ("use,1,,2", "12"),
+        ("alloc,2,8,0", "012"),
+        ("sync,,,1", "02"),
+        ("sync,,,", ""),
+        ("free,1,,", "12"),
+        ("step,,,", ""),
+        ("free,2,,", "0"),
+        ("fail,,8,2", "02"),
+        ("trim,,,", ""),
+    ];
+    let trace = trace(&script.map(|(row, _)| format!("{row}\n")).concat());
+    let (device, mut seen) = (null(), Vec::new());
+    let look = |_, _| {
+        let busy = (0..3).filter(|&id| !device.is_idle(Stream::new(id)).unwrap());
+        seen.push(busy.map(|id| id.to_string()).collect::<String>());
+    };
+    Replay::new(&trace).once().limit(1 << 20).on_reserved(look).run(&Hasty::new(&device)).unwrap();
+    assert_eq!(seen, script.map(|(_, busy)| busy));
+}
+
+/// Puts every block at the same place, and asks the device nothing.
+#[derive(Debug)]
+struct Hasty {
+    backend: Arc<dyn Backend>,
+    region: Region,
+    trims: AtomicU64,
+}
+
+impl Hasty {
+    fn new(device: &Arc<NullDevice>) -> Self {
+        let backend = Meter::new(device).to_backend();
+        Self { region: backend.acquire(1 << 16, 1).unwrap(), backend, trims: 0.into() }
+    }
+}
+
+// SAFETY: bytes are reused too early on purpose, but a null device has none to touch.
+unsafe impl Allocator for Hasty {
+    fn backend(&self) -> &Arc<dyn Backend> {
+        &self.backend
+    }
+
+    fn allocate(&self, request: &Request) -> Result<Block> {
+        let at = self.region.at(0);
+        // SAFETY: as above; the region outlives the replay.
+        Ok(unsafe { Block::new(at, request.size, request.stream, Owner::unique(), 0) })
+    }
+
+    fn deallocate(&self, _: Block) -> Result<(), ForeignBlock> {
+        Ok(())
+    }
+
+    fn stats(&self) -> Stats {
+        Stats::default()
+    }
+
+    fn set_limit(&self, _: Option<u64>) -> Result<()> {
+        Ok(())
+    }
+
+    fn trim(&self) -> Result<u64> {
+        self.trims.fetch_add(1, Ordering::Relaxed);
+        Ok(0)
+    }
+}
+
+#[test]
+fn trims_reach_the_allocator_and_syncs_are_not_its_waits() {
+    let (trace, device) = (trace("alloc,1,8,1\nsync,,,1\ntrim,,,\nsync,,,\ntrim,,,\n"), null());
+    let allocator = Hasty::new(&device);
+    assert_eq!(Replay::new(&trace).once().run(&allocator).unwrap().whole.events, 1);
+    assert_eq!((allocator.trims.into_inner(), device.counts().waits), (2, 0));
 }

@@ -73,3 +73,20 @@ fn what_a_snapshot_has_no_place_for_is_named() {
     let named = err.ends_with(": `use` rows (2), `limit` rows (1), `align` (1)\n");
     assert!(status == Some(0) && named, "{err}");
 }
+
+#[test]
+fn trims_and_syncs_stay_in_csv_and_leave_a_plan_as_it_is() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    let read = |name| fs::read(folder.join(name)).unwrap();
+    fs::write(folder.join("plain.csv"), TRACE).unwrap();
+    fs::write(folder.join("a.csv"), TRACE.replace("step", "sync,,,3\nsync,,,\ntrim,,,\nstep"))
+        .unwrap();
+    for args in ["convert a.csv -o b.csv", "plan a.csv -o p", "plan plain.csv -o q", "report a.csv"]
+    {
+        assert_eq!(run(folder, args), (Some(0), String::new()), "{args}");
+    }
+    assert_eq!((read("a.csv"), read("p")), (read("b.csv"), read("q")));
+    let (status, err) = run(folder, "convert a.csv -o b.pickle");
+    assert!(status == Some(0) && err.ends_with(": `trim` rows (1), `sync` rows (2)\n"), "{err}");
+}

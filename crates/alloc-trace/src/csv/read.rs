@@ -62,12 +62,12 @@ impl Columns {
             let op = cell::bare(row.get(self.op));
             ops.iter().any(|name| op.eq_ignore_ascii_case(name.as_bytes()))
         };
-        row.is_short() && !is(&["step", LOST])
+        row.is_short() && !is(&["step", "trim", LOST])
             || row.stops_in(self.id) && is(&["alloc", "free", "use"])
             || row.stops_in(self.size) && is(&["alloc", "fail", "limit"])
             || row.stops_in(self.align) && !row.get(self.align).is_empty()
             || row.stops_in(self.stream)
-                && is(&["alloc", "fail", "use"])
+                && is(&["alloc", "fail", "use", "sync"])
                 && (is(&["use"]) && row.get(self.stream).is_empty()
                     || !cut::is_whole_stream(row.get(self.stream), streams.iter().copied()))
     }
@@ -106,12 +106,22 @@ impl Columns {
             Event::Limit(bytes)
         } else if is("fail") {
             Event::Fail(demand()?)
+        } else if is("trim") {
+            Event::Trim
+        } else if is("sync") {
+            let stream = optional("stream", self.stream)?;
+            if stream.is_none()
+                && optional("id", self.id)?.or(optional("size", self.size)?).is_some()
+            {
+                return Err("a sync's stream belongs in the stream column".to_owned());
+            }
+            Event::Sync(stream)
         } else if is(LOST) {
             return Ok(None);
         } else {
             let op = cell::quoted(op);
             return Err(format!(
-                "unknown op {op}: expected alloc, free, use, step, limit, fail or lost"
+                "unknown op {op}: expected alloc, free, use, step, limit, fail, trim, sync or lost"
             ));
         }))
     }

@@ -39,6 +39,8 @@ impl<W: Write> CsvWriter<W> {
             Event::Step => ("step", None, None, None, none),
             Event::Limit(bytes) => ("limit", None, bytes, None, none),
             Event::Fail(demand) => ("fail", None, Some(demand.size), Some(demand.stream), demand),
+            Event::Trim => ("trim", None, None, None, none),
+            Event::Sync(stream) => ("sync", None, None, stream, none),
         };
         if self.columns == PLAIN_COLUMNS {
             self.csv.serialize((op, id, size, stream))?;

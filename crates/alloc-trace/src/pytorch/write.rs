@@ -17,7 +17,8 @@ impl Trace {
     /// Writes the trace as a PyTorch memory snapshot, for <https://pytorch.org/memory_viz>.
     ///
     /// Sizes, streams, labels, steps and failures are kept. Addresses are made up, by best fit in
-    /// one segment. The format has no place for `use` and `limit` rows, alignment or lifetime.
+    /// one segment. The format has no place for uses, limits, trims, syncs, alignment or
+    /// lifetime.
     ///
     /// # Errors
     ///
@@ -51,7 +52,7 @@ impl Trace {
                 }
                 Event::Fail(demand) => out.entry("oom", ("device_free", 0), demand, time)?,
                 Event::Step => steps.push(time),
-                Event::Use { .. } | Event::Limit(_) => {}
+                Event::Use { .. } | Event::Limit(_) | Event::Trim | Event::Sync(_) => {}
             }
         }
         out.ops(&[op::APPENDS, op::APPENDS])?;

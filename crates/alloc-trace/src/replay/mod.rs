@@ -4,14 +4,16 @@ mod check;
 mod player;
 mod report;
 mod watch;
+mod work;
 
 use std::any::Any;
+use std::fmt;
+use std::ops::Range;
 use std::time::{Duration, Instant};
-use std::{fmt, slice};
 
 use millpond_alloc_core::{Allocator, Error};
 
-use crate::trace::{Op, Row};
+use crate::trace::Op;
 use crate::{Meter, Trace};
 use check::Checker;
 use player::Player;
@@ -27,8 +29,10 @@ const NULL_PASSES: usize = 5;
 /// The settings of one replay.
 ///
 /// Bytes and calls are those of the first pass, which is also the one that is checked and that
-/// reports placements. On a null device four more passes follow, the best time counts, and all
-/// streams finish their work at each step.
+/// reports placements. On a null device four more passes follow, and the best time counts.
+///
+/// There a stream is busy from each request, use or free of a block on it, until the next
+/// [`Sync`](crate::Event::Sync) of it, step or trim.
 #[must_use]
 pub struct Replay<'a> {
     trace: &'a Trace,
@@ -163,12 +167,13 @@ impl<'a, 'm> Gauge<'a, 'm> {
     fn play(
         &mut self,
         player: &mut Player<'_>,
-        rows: &[Row],
+        trace: &Trace,
+        rows: Range<usize>,
         watch: &mut impl Watch,
     ) -> Result<(), (usize, Error)> {
-        for (index, row) in rows.iter().enumerate() {
-            player.play(slice::from_ref(row), watch).map_err(|(_, cause)| (index, cause))?;
-            self.events += u64::from(row.op.is_event());
+        for row in rows {
+            player.play(row..row + 1, watch)?;
+            self.events += u64::from(trace.rows[row].op.is_event());
             (self.report)(self.events, self.meter.recent_peak());
         }
         Ok(())
@@ -230,14 +235,14 @@ impl<'a, 'm> Runner<'a, 'm> {
     ) -> Result<Figures, ReplayError> {
         let mut time = Duration::ZERO;
         for start in (from..to).step_by(STRIDE) {
-            let rows = &self.trace.rows[start..to.min(start + STRIDE)];
+            let rows = start..to.min(start + STRIDE);
             let began = Instant::now();
             let played = match &mut self.gauge {
-                Some(gauge) => gauge.play(player, rows, watch),
-                None => player.play(rows, watch),
+                Some(gauge) => gauge.play(player, self.trace, rows.clone(), watch),
+                None => player.play(rows.clone(), watch),
             };
             time += began.elapsed();
-            played.map_err(|(index, cause)| ReplayError::at(self.trace, start + index, cause))?;
+            played.map_err(|(row, cause)| ReplayError::at(self.trace, row, cause))?;
             self.done += rows.len() as u64;
             if let Some(report) = &mut self.on_progress {
                 report(self.done, self.total);

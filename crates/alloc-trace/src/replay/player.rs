@@ -1,15 +1,18 @@
 //! The loop that turns rows into calls. It is timed with the allocator, so it does next to nothing:
 //! requests are made beforehand, and a block is found by its slot.
 
+use std::ops::Range;
 use std::slice;
 
 use millpond_alloc_core::{Allocator, Block, Error, NullDevice, Request, Result, Stream};
 
 use super::watch::{Unwatched, Watch};
+use super::work::{self, Work};
 use crate::Trace;
 use crate::trace::{Op, Row};
 
 pub(super) struct Player<'a> {
+    trace: &'a Trace,
     allocator: &'a dyn Allocator,
     null: Option<&'a NullDevice>,
     /// One for each of the trace's styles; only the size changes.
@@ -17,6 +20,8 @@ pub(super) struct Player<'a> {
     slots: Vec<Option<Block>>,
     /// The device's stream for each of the trace's.
     streams: Vec<Stream>,
+    /// Where a null device is told of work. A real one is as busy as it is.
+    work: Vec<Work>,
     /// Overrides the limits in the trace.
     fixed_limit: Option<u64>,
     own_limit: Option<u64>,
@@ -25,17 +30,19 @@ pub(super) struct Player<'a> {
 
 impl<'a> Player<'a> {
     pub(super) fn new(
-        trace: &Trace,
+        trace: &'a Trace,
         allocator: &'a dyn Allocator,
         null: Option<&'a NullDevice>,
         fixed_limit: Option<u64>,
     ) -> Result<Self> {
         let mut player = Self {
+            trace,
             allocator,
             null,
             requests: Vec::with_capacity(trace.styles.len()),
             slots: (0..trace.slots).map(|_| None).collect(),
             streams: vec![Stream::DEFAULT],
+            work: null.map_or(Vec::new(), |_| work::starts(trace)),
             fixed_limit,
             own_limit: allocator.stats().limit,
             limit_changed: false,
@@ -57,28 +64,45 @@ impl<'a> Player<'a> {
         self.allocator.stats()
     }
 
-    /// Sets the limit that a pass begins with.
+    /// Begins a pass, with idle streams and the first limit.
     pub(super) fn start(&mut self) -> Result<()> {
+        self.finish_streams();
         if self.fixed_limit.is_some() || self.limit_changed {
             self.set_limit(self.fixed_limit.or(self.own_limit))?;
         }
         Ok(())
     }
 
-    /// Plays rows in order. An error comes with the index of its row.
+    /// Plays these rows of the trace. An error comes with the index of its row.
     pub(super) fn play(
         &mut self,
-        rows: &[Row],
+        mut rows: Range<usize>,
         watch: &mut impl Watch,
     ) -> Result<(), (usize, Error)> {
-        let mut rest = rows.iter();
+        let mut next = self.work.partition_point(|work| work.row < rows.start);
+        while let Some(&Work { row, stream }) = self.work.get(next).filter(|w| w.row < rows.end) {
+            self.play_run(rows.start..row, watch)?;
+            if let Some(null) = self.null {
+                null.queue_work(self.streams[stream]);
+            }
+            (rows.start, next) = (row, next + 1);
+        }
+        self.play_run(rows, watch)
+    }
+
+    fn play_run(
+        &mut self,
+        rows: Range<usize>,
+        watch: &mut impl Watch,
+    ) -> Result<(), (usize, Error)> {
+        let mut rest = self.trace.rows[rows.clone()].iter();
         loop {
             let played = match self.play_events(&mut rest, watch) {
                 Ok(Some(row)) => self.play_rare(row),
                 Ok(None) => return Ok(()),
                 Err(error) => Err(error),
             };
-            played.map_err(|error| (rows.len() - rest.len() - 1, error))?;
+            played.map_err(|error| (rows.end - rest.len() - 1, error))?;
         }
     }
 
@@ -130,6 +154,16 @@ impl<'a> Player<'a> {
                 request.size = row.size;
                 Ok(self.allocator.deallocate(self.allocator.allocate(request)?)?)
             }
+            Op::Trim => {
+                self.finish_streams();
+                self.allocator.trim().map(drop)
+            }
+            Op::Sync => self.synchronize(self.requests[row.style()].stream),
+            Op::SyncAll if self.null.is_some() => {
+                self.finish_streams();
+                Ok(())
+            }
+            Op::SyncAll => self.streams.iter().try_for_each(|&stream| self.synchronize(stream)),
             Op::Limit | Op::NoLimit | Op::Alloc | Op::Free => Ok(()),
         }
     }
@@ -140,6 +174,13 @@ impl<'a> Player<'a> {
             free(self.allocator, slot, block, watch)?;
         }
         self.finish_streams();
+        Ok(())
+    }
+
+    /// On a null device this makes no call, so that the waits that are counted are the pool's.
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        let Some(null) = self.null else { return self.allocator.backend().synchronize(stream) };
+        null.finish(stream);
         Ok(())
     }
 
