@@ -10,6 +10,7 @@ use millpond_alloc_core::internal::{Locked, lock};
 use millpond_alloc_core::{Request, Stream};
 use once_cell::race::OnceBox;
 
+use super::awaited::{Awaited, Question};
 use super::file;
 use super::ledger::{Copies, Key, Ledger, Live};
 use super::log::{Entry, Log, Sink};
@@ -29,6 +30,7 @@ pub(super) struct Journal {
 struct State {
     log: Log,
     next_id: u64,
+    awaited: Awaited,
     /// The first failure to write. An allocation cannot report it, so it waits here.
     fault: Option<io::Error>,
     dump_has_failed: bool,
@@ -94,9 +96,24 @@ impl Open<'_> {
         let live = Live { id: self.state().next_id, request, other_streams };
         // An entry that is still there was freed straight to the upstream, or has grown.
         if let Some(old) = self.change(|ledger| ledger.live.insert(key, live.clone())) {
-            self.note(Entry::Free(old.id));
+            self.leave(&old);
         }
         self.state().enter(&live);
+    }
+
+    pub(super) fn leave(&mut self, live: &Live) {
+        self.state().awaited.free(live.request.stream, &live.other_streams);
+        self.note(Entry::Free(live.id));
+    }
+
+    pub(super) fn questions(&mut self, own: Stream) -> Vec<Question> {
+        self.state().awaited.questions(own)
+    }
+
+    pub(super) fn finish(&mut self, asked: Question) {
+        if self.state().awaited.finish(asked) {
+            self.note(Entry::Sync(asked.stream));
+        }
     }
 
     pub(super) fn dump(&mut self) {
@@ -127,7 +144,13 @@ impl Open<'_> {
 impl State {
     /// Starts the log with all that `ledger` holds.
     fn new(log: io::Result<Log>, ledger: &Ledger) -> Self {
-        let mut state = Self { log: Log::Off, next_id: 0, fault: None, dump_has_failed: false };
+        let mut state = Self {
+            log: Log::Off,
+            next_id: 0,
+            awaited: Awaited::default(),
+            fault: None,
+            dump_has_failed: false,
+        };
         match log {
             Ok(log) => state.log = log,
             Err(error) => state.fail("this process is not recorded", error),
@@ -149,6 +172,9 @@ impl State {
     }
 
     fn note(&mut self, entry: Entry) {
+        if matches!(entry, Entry::Step | Entry::Trim) {
+            self.awaited.finish_all();
+        }
         if let Err(error) = self.log.push(entry) {
             self.fail("the recording stops here, and is not whole", error);
         }

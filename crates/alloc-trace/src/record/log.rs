@@ -20,6 +20,8 @@ pub(super) enum Entry {
     Step,
     Limit(Option<u64>),
     Fail(Request),
+    Trim,
+    Sync(Stream),
 }
 
 impl Entry {
@@ -31,6 +33,8 @@ impl Entry {
             Self::Step => Event::Step,
             Self::Limit(limit) => Event::Limit(*limit),
             Self::Fail(request) => Event::Fail(demand(request)),
+            Self::Trim => Event::Trim,
+            Self::Sync(stream) => Event::Sync(Some(stream.id())),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! An adaptor that writes down what is asked of any allocator.
 
+mod awaited;
 mod file;
 mod job;
 mod journal;
@@ -12,7 +13,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use millpond_alloc_core::{
-    Allocator, Backend, Block, Error, ForeignBlock, Request, Result, Stats, Stream, ToAllocator,
+    Allocator, Backend, Block, Error, ForeignBlock, Request, Result, Reuse, Stats, Stream,
+    ToAllocator,
 };
 
 use crate::Trace;
@@ -21,7 +23,10 @@ use ledger::Key;
 use log::{Entry, Log, Sink};
 use target::Target;
 
-/// Records requests, frees, streams, labels, steps, limits and requests that found no room.
+/// Records requests, frees, streams, labels, steps, limits, trims and requests that found no room.
+///
+/// Before a request it asks the device, without waiting, about other streams that freed memory
+/// waits for. Each that has finished gets a [`Sync`](crate::Event::Sync).
 ///
 /// A block that grows is recorded as a free and a larger request. Empty blocks are left out.
 ///
@@ -109,7 +114,26 @@ impl Recorder {
         self.journal.open().take_error()
     }
 
-    fn record(&self, request: &Request, result: Result<Block>) -> Result<Block> {
+    /// Notes the streams that have finished, of those that matter to a request on `own`.
+    fn record_syncs(&self, own: Stream) {
+        let backend = self.backend();
+        if backend.facts().reuse == Reuse::Immediate {
+            return;
+        }
+        // Asked under no lock, since a back end may run callbacks that use this recorder.
+        let questions = self.journal.open().questions(own);
+        for asked in questions {
+            // A fault of the device is the request's to report.
+            if backend.is_finished(asked.stream) || backend.is_idle(asked.stream).unwrap_or(false) {
+                self.journal.open().finish(asked);
+            }
+        }
+    }
+
+    fn record(&self, request: &Request, allocate: impl FnOnce() -> Result<Block>) -> Result<Block> {
+        // First, or a wait that only this upstream needs would pass for the program's.
+        self.record_syncs(request.stream);
+        let result = allocate();
         match &result {
             Ok(block) => {
                 if let Some(key) = key(block) {
@@ -141,15 +165,15 @@ unsafe impl Allocator for Recorder {
     }
 
     fn allocate(&self, request: &Request) -> Result<Block> {
-        self.record(request, self.upstream.allocate(request))
+        self.record(request, || self.upstream.allocate(request))
     }
 
     fn allocate_zeroed(&self, request: &Request) -> Result<Block> {
-        self.record(request, self.upstream.allocate_zeroed(request))
+        self.record(request, || self.upstream.allocate_zeroed(request))
     }
 
     fn allocate_growable(&self, request: &Request, max_size: u64) -> Result<Block> {
-        self.record(request, self.upstream.allocate_growable(request, max_size))
+        self.record(request, || self.upstream.allocate_growable(request, max_size))
     }
 
     fn deallocate(&self, block: Block) -> Result<(), ForeignBlock> {
@@ -159,7 +183,7 @@ unsafe impl Allocator for Recorder {
             let Some(live) = journal.change(|ledger| ledger.live.remove(&key)) else {
                 return Err(ForeignBlock::new(block));
             };
-            journal.note(Entry::Free(live.id));
+            journal.leave(&live);
         }
         self.upstream.deallocate(block)
     }
@@ -183,6 +207,7 @@ unsafe impl Allocator for Recorder {
 
     fn grow(&self, block: &mut Block, size: u64) -> Result<()> {
         let more = Request::new(size.saturating_sub(block.size())).stream(block.stream());
+        self.record_syncs(more.stream);
         self.upstream.grow(block, size).inspect_err(|error| self.record_failure(&more, error))?;
         let mut journal = self.journal.open();
         if let Some((key, mut live)) = key(block).and_then(|key| Some((key, journal.live(key)?))) {
@@ -190,6 +215,14 @@ unsafe impl Allocator for Recorder {
             journal.enter(key, live.request, live.other_streams);
         }
         Ok(())
+    }
+
+    fn trim(&self) -> Result<u64> {
+        self.upstream.trim().inspect(|_| self.journal.open().note(Entry::Trim))
+    }
+
+    fn reset(&self) -> Result<()> {
+        self.upstream.reset().inspect(|()| self.journal.open().note(Entry::Trim))
     }
 
     fn set_limit(&self, limit: Option<u64>) -> Result<()> {
