@@ -20,6 +20,7 @@ pub(crate) enum Action {
     /// A free that takes effect after the work on the entry's stream, which may still use the block.
     FreeOnStream,
     Fail,
+    Trim,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -56,20 +57,29 @@ impl History {
         budget.push(&mut self.entries, entry)
     }
 
+    /// Notes that the allocator gave memory back. An emptied cache does so many times in a row.
+    pub(crate) fn release(&mut self, step: usize, budget: &Budget) -> io::Result<()> {
+        match self.entries.last() {
+            Some(last) if last.action == Action::Trim && last.step == step => Ok(()),
+            _ => self.push(Entry { action: Action::Trim, step, ..Entry::default() }, budget),
+        }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
     /// Events come first: a device that only holds memory has little to replay.
     fn busyness(&self) -> (usize, u128) {
-        (self.entries.len(), self.live_at_end.iter().map(|block| u128::from(block.size)).sum())
+        let events = self.entries.iter().filter(|entry| entry.action != Action::Trim).count();
+        (events, self.live_at_end.iter().map(|block| u128::from(block.size)).sum())
     }
 
     /// The blocks that predate the log, and the addresses that the log mentions.
     fn earlier_blocks(&self, budget: &Budget) -> io::Result<(Vec<Entry>, HashSet<u64>)> {
         let (mut earlier, mut mentioned) = (Vec::new(), HashSet::new());
         for entry in &self.entries {
-            let names_block = entry.action != Action::Fail;
+            let names_block = !matches!(entry.action, Action::Fail | Action::Trim);
             mentioned.make_room(1)?;
             if names_block && mentioned.insert(entry.address) && entry.action != Action::Alloc {
                 // Its stack, if it has one, may be that of the free.
@@ -105,6 +115,7 @@ impl History {
                 Action::Free => numbering.free(entry.address, None)?,
                 Action::FreeOnStream => numbering.free(entry.address, Some(entry.stream))?,
                 Action::Fail => numbering.push(Event::Fail(entry.demand()))?,
+                Action::Trim => numbering.push(Event::Trim)?,
             }
         }
         numbering.reach_step(steps.max(self.steps))?;

@@ -44,6 +44,7 @@ fn a_snapshot_gives_earlier_blocks_labels_steps_and_the_reserve() {
         "free,1",
         "step",
         "free,2",
+        "trim",
         "fail,,34359738368,0",
     ];
     assert_eq!(rows(&trace), expected);
@@ -64,6 +65,60 @@ fn a_profile_is_read_in_order_of_time() {
     ];
     assert_eq!(rows(&trace), expected);
     assert_eq!(trace.recorded_reserved(), Some(4096));
+}
+
+/// A snapshot with this history for each device. An entry is an action, an address and a stream.
+fn snapshot(histories: &[&[(&str, u8, u8)]]) -> Trace {
+    let text = |text: &str| [&[0x8c, text.len() as u8], text.as_bytes()].concat();
+    let mut bytes = [&b"\x80\x04}"[..], &text("device_traces"), b"]"].concat();
+    for &history in histories {
+        bytes.push(b']');
+        for &(action, address, stream) in history {
+            bytes.extend([&b"}("[..], &text("action"), &text(action)].concat());
+            for (key, number) in [("addr", address), ("size", 8), ("stream", stream)] {
+                bytes.extend([&text(key)[..], &[b'K', number]].concat());
+            }
+            bytes.extend(b"ua");
+        }
+        bytes.push(b'a');
+    }
+    read([&bytes[..], b"s."].concat())
+}
+
+#[test]
+fn each_run_of_released_segments_is_one_trim() {
+    let trace = snapshot(&[&[
+        ("alloc", 8, 1),
+        ("free_requested", 8, 1),
+        ("segment_free", 16, 1),
+        ("free_completed", 8, 1),
+        ("segment_free", 8, 1),
+        ("segment_map", 8, 2),
+        ("alloc", 8, 2),
+        ("segment_unmap", 24, 2),
+    ]]);
+    assert_eq!(rows(&trace), ["alloc,0,8,1", "free,0", "trim", "alloc,1,8,2", "trim"]);
+    assert_eq!((trace.floor(), trace.warnings()), (8, &[][..]));
+}
+
+#[test]
+fn a_trim_does_not_make_a_device_the_busiest() {
+    let trace = snapshot(&[&[("alloc", 8, 0)], &[("alloc", 8, 1), ("segment_free", 16, 1)]]);
+    assert_eq!(rows(&trace), ["alloc,0,8,0"]);
+}
+
+#[test]
+fn a_fall_in_a_profile_s_reserved_bytes_is_a_trim_of_that_device() {
+    let changes = [(0, 8, "64"), (1, 8, "16"), (0, -8, "64"), (0, 8, "null"), (0, -8, "32")];
+    let events = (0..).zip(changes).map(|(time, (device, bytes, reserved))| {
+        let place = format!(r#""Addr":8,"Device Type":1,"Device Id":{device}"#);
+        let args = format!(r#"{{{place},"Bytes":{bytes},"Total Reserved":{reserved}}}"#);
+        format!(r#"{{"name":"[memory]","ts":{time},"args":{args}}}"#)
+    });
+    let profile = format!(r#"{{"traceEvents":[{}]}}"#, events.collect::<Vec<_>>().join(","));
+    let of = |device| rows(&Trace::read_device(profile.as_bytes(), "t", Some(device)).unwrap());
+    assert_eq!(of("0"), ["alloc,0,8,0", "free,0", "alloc,1,8,0", "trim", "free,1"]);
+    assert_eq!(of("1"), ["alloc,0,8,0"]);
 }
 
 #[test]
@@ -166,8 +221,9 @@ fn every_format_may_be_gzipped_but_not_cut_off_then() {
 
 #[test]
 fn a_written_snapshot_reads_back_the_same() {
-    let long: String =
-        (0..3000u64).map(|id| format!("alloc,{id},{},l{id}\nstep\n", id << 21)).collect();
+    let long: String = (0..3000u64)
+        .map(|id| format!("alloc,{id},{},l{id}\ntrim\nstep\ntrim\n", id << 21))
+        .collect();
     for trace in [SNAPSHOT, PROFILE, RMM, format!("op,id,size,label\n{long}").as_bytes()].map(read)
     {
         let again = through_snapshot(&trace);

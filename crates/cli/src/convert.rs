@@ -47,13 +47,11 @@ fn dropped(trace: &Trace, snapshot: bool) -> Vec<String> {
         let reserved = trace.recorded_reserved();
         return Vec::from_iter(reserved.map(|_| "the bytes that the run reserved".to_owned()));
     }
-    let (mut uses, mut limits, mut aligned, mut long_lived) = (0, 0, 0, 0);
-    let (mut trims, mut syncs) = (0, 0);
+    let (mut uses, mut limits, mut syncs, mut aligned, mut long_lived) = (0, 0, 0, 0, 0);
     for event in trace.events() {
         match event {
             Event::Use { .. } => uses += 1,
             Event::Limit(_) => limits += 1,
-            Event::Trim => trims += 1,
             Event::Sync(_) => syncs += 1,
             Event::Alloc { demand, .. } | Event::Fail(demand) => {
                 aligned += u64::from(demand.align.is_some());
@@ -65,7 +63,6 @@ fn dropped(trace: &Trace, snapshot: bool) -> Vec<String> {
     [
         ("`use` rows", uses),
         ("`limit` rows", limits),
-        ("`trim` rows", trims),
         ("`sync` rows", syncs),
         ("`align`", aligned),
         ("`long_lived`", long_lived),

@@ -88,5 +88,7 @@ fn trims_and_syncs_stay_in_csv_and_leave_a_plan_as_it_is() {
     }
     assert_eq!((read("a.csv"), read("p")), (read("b.csv"), read("q")));
     let (status, err) = run(folder, "convert a.csv -o b.pickle");
-    assert!(status == Some(0) && err.ends_with(": `trim` rows (1), `sync` rows (2)\n"), "{err}");
+    assert!(status == Some(0) && err.ends_with(": `sync` rows (2)\n"), "{err}");
+    assert_eq!(run(folder, "convert b.pickle -o c.csv").0, Some(0));
+    assert_eq!(read("c.csv"), TRACE.replace("step", "trim,,,\nstep").as_bytes());
 }

@@ -189,14 +189,14 @@ impl Profile<'_> {
                     .then(a.order.cmp(&b.order))
             });
         }
-        let mut devices = Devices::default();
+        let (mut devices, mut last_reserved) = (Devices::default(), HashMap::new());
         for Change { time, thread, device, mut entry, allocated, reserved, .. } in self.changes {
             let history = devices.history(device)?;
             if history.is_empty() {
                 history.bytes_at_start = allocated.map_or(0, |after| match entry.action {
                     Action::Alloc => after.saturating_sub(entry.size),
                     Action::Free | Action::FreeOnStream => after.saturating_add(entry.size),
-                    Action::Fail => after,
+                    Action::Fail | Action::Trim => after,
                 });
             }
             history.peak_reserved = history.peak_reserved.max(reserved);
@@ -204,6 +204,11 @@ impl Profile<'_> {
                 entry.label = calls.label_at(time)?;
             }
             entry.step = self.step_ends.partition_point(|&end| end < time);
+            if let Some(now) = reserved
+                && last_reserved.insert(device, now).is_some_and(|before| now < before)
+            {
+                history.release(entry.step, self.budget)?;
+            }
             history.push(entry, self.budget)?;
         }
         devices.steps = self.step_ends.len();

@@ -146,6 +146,7 @@ impl<'a> Reader<'a> {
         for &entry in entries {
             let entry = self.pickle.record(entry, "a trace entry")?;
             let now = entry.optional("time_us")?.unwrap_or(0);
+            let step = steps.partition_point(|&end| end < now);
             let action = match entry.text("action") {
                 "alloc" => {
                     requested.remove(&entry.required("addr")?);
@@ -166,6 +167,7 @@ impl<'a> Reader<'a> {
                 }
                 "segment_free" | "segment_unmap" => {
                     growth -= i128::from(entry.required("size")?);
+                    history.release(step, self.budget)?;
                     continue;
                 }
                 _ => continue,
@@ -177,7 +179,7 @@ impl<'a> Reader<'a> {
                 size: entry.required("size")?,
                 stream: entry.optional("stream")?.unwrap_or(0),
                 label: self.stacks.label(self.pickle, stack)?,
-                step: steps.partition_point(|&end| end < now),
+                step,
             };
             history.push(entry, self.budget)?;
         }

@@ -16,9 +16,8 @@ const BATCH: usize = 1000;
 impl Trace {
     /// Writes the trace as a PyTorch memory snapshot, for <https://pytorch.org/memory_viz>.
     ///
-    /// Sizes, streams, labels, steps and failures are kept. Addresses are made up, by best fit in
-    /// one segment. The format has no place for uses, limits, trims, syncs, alignment or
-    /// lifetime.
+    /// Sizes, streams, labels, steps, trims and failures are kept. Addresses are made up, by best
+    /// fit in one segment. The format has no place for uses, limits, syncs, alignment or lifetime.
     ///
     /// # Errors
     ///
@@ -52,7 +51,11 @@ impl Trace {
                 }
                 Event::Fail(demand) => out.entry("oom", ("device_free", 0), demand, time)?,
                 Event::Step => steps.push(time),
-                Event::Use { .. } | Event::Limit(_) | Event::Trim | Event::Sync(_) => {}
+                // Of no bytes, since the one segment has to stay.
+                Event::Trim => {
+                    out.entry("segment_unmap", ("addr", BASE + total), Demand::new(0), time)?;
+                }
+                Event::Use { .. } | Event::Limit(_) | Event::Sync(_) => {}
             }
         }
         out.ops(&[op::APPENDS, op::APPENDS])?;
