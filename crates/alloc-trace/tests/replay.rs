@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use millpond_alloc_core::internal::PageTable;
 use millpond_alloc_core::{
     Allocator, Backend, Block, Direct, Error, Facts, ForeignBlock, MemoryKind, NullDevice, Owner,
-    Region, Request, Result, Stats, Stream, ToBackend,
+    Region, Request, Result, Reuse, Stats, Stream, ToBackend,
 };
 use millpond_alloc_trace::{Meter, Replay, Trace};
 
@@ -250,4 +250,118 @@ fn trims_reach_the_allocator_and_syncs_are_not_its_waits() {
     let allocator = Hasty::new(&device);
     assert_eq!(Replay::new(&trace).once().run(&allocator).unwrap().whole.events, 1);
     assert_eq!((allocator.trims.into_inner(), device.counts().waits), (2, 0));
+}
+
+/// What the check finds when a careless allocator gives each block the same place.
+fn finding(device: &Arc<NullDevice>, rows: &str) -> Option<String> {
+    let trace = trace(&rows.replace(' ', "\n"));
+    match Replay::new(&trace).once().check(true).run(&Hasty::new(device)).err()?.cause {
+        Error::Corrupt(what) => Some(what),
+        other => panic!("{other}"),
+    }
+}
+
+const TOO_EARLY: &str = "block 2 has bytes of freed block 1, which a stream may still use";
+
+#[test]
+fn the_check_catches_memory_that_changes_streams_too_early() {
+    // What comes between a request on stream 1 and the next, the stream of that, and if it is safe.
+    for (between, stream, is_safe) in [
+        ("free,1,,", 1, true),
+        ("free,1,,", 2, false),
+        ("free,1,, sync,,,1", 2, true),
+        ("free,1,, sync,,,2", 2, false),
+        ("sync,,,1 free,1,,", 2, false),
+        ("free,1,, sync,,,1 fail,,0,1", 2, true),
+        ("free,1,, sync,,,", 2, true),
+        ("free,1,, step,,,", 2, true),
+        ("free,1,, trim,,,", 2, true),
+        ("use,1,,2 free,1,,", 1, false),
+        ("use,1,,2 free,1,,", 2, false),
+        ("use,1,,2 sync,,,2 free,1,,", 1, false),
+        ("use,1,,2 free,1,, sync,,,2", 1, true),
+        ("use,1,,2 free,1,, sync,,,1", 2, true),
+        ("use,1,,2 free,1,, sync,,,1", 3, false),
+        ("use,1,,2 free,1,, sync,,,2", 3, false),
+        ("use,1,,2 free,1,, sync,,,1 sync,,,2", 3, true),
+    ] {
+        let rows = format!("alloc,1,8,1 {between} alloc,2,8,{stream} ");
+        assert_eq!(finding(&null(), &rows).as_deref(), (!is_safe).then_some(TOO_EARLY), "{rows}");
+    }
+}
+
+#[test]
+fn the_check_follows_the_device_s_rule_for_reuse() {
+    let device = |reuse| NullDevice::builder().manual_fences().reuse(reuse).build().unwrap();
+    let rows = |stream| format!("alloc,1,8,1 free,1,, alloc,2,8,{stream} ");
+    assert_eq!(finding(&device(Reuse::Immediate), &rows(2)), None);
+    assert_eq!(finding(&device(Reuse::AfterFence), &rows(1)).as_deref(), Some(TOO_EARLY));
+}
+
+#[test]
+fn the_check_remembers_each_freed_byte_at_any_address() {
+    const PAGE: u64 = 2 << 20;
+    let check = |stride: u64, rows: String| {
+        let backend = Meter::new(null()).to_backend();
+        let mut table = PageTable::new(backend.clone(), Arc::default());
+        let region = table.reserve(2 * PAGE).unwrap();
+        // SAFETY: each call maps a whole page of the range that was not mapped.
+        unsafe {
+            table.commit(&region, 0, PAGE, PAGE).unwrap();
+            table.alias([(&region, 0, PAGE)], (&region, PAGE)).unwrap();
+        }
+        let allocator = Careless { backend, region, stride, next: 0.into() };
+        let trace = trace(&rows.replace(' ', "\n"));
+        Replay::new(&trace).once().check(true).run(&allocator).err().map(|error| error.to_string())
+    };
+    // Small blocks, enough of them for a sweep, take parts of the first before the last one does.
+    let parts: String = (3..2000).map(|id| format!("alloc,{id},8,1 free,{id},, ")).collect();
+    for (stride, size, between, is_safe) in [
+        (PAGE, 1, "", false),
+        (PAGE + 256, 256, "", true),
+        (PAGE + 256, 257, "", false),
+        (256, 1998 * 256, &*parts, true),
+        (256, 1998 * 256 + 1, &*parts, false),
+    ] {
+        let found = check(stride, format!("alloc,1,{size},1 free,1,, {between}alloc,2,8,2 "));
+        assert_eq!(
+            found.map(|what| what.contains(TOO_EARLY)),
+            (!is_safe).then_some(true),
+            "{size}"
+        );
+    }
+}
+
+#[test]
+fn the_check_accepts_an_allocator_s_own_wait_and_changes_no_figure() {
+    /// Waits for the stream at each free.
+    #[derive(Debug)]
+    struct Patient(Hasty);
+
+    // SAFETY: as for `Hasty`.
+    unsafe impl Allocator for Patient {
+        fn backend(&self) -> &Arc<dyn Backend> {
+            self.0.backend()
+        }
+
+        fn allocate(&self, request: &Request) -> Result<Block> {
+            self.0.allocate(request)
+        }
+
+        fn deallocate(&self, block: Block) -> Result<(), ForeignBlock> {
+            self.backend().synchronize(block.stream()).unwrap();
+            Ok(())
+        }
+
+        fn stats(&self) -> Stats {
+            Stats::default()
+        }
+    }
+
+    let trace = trace("alloc,1,8,1\nfree,1,,\nalloc,2,8,2\n");
+    let [checked, plain] = [true, false].map(|check| {
+        let replay = Replay::new(&trace).once().check(check);
+        replay.run(&Patient(Hasty::new(&null()))).unwrap().whole.calls
+    });
+    assert_eq!((checked, checked.waits), (plain, 1));
 }

@@ -88,6 +88,17 @@ fn json_gives_the_figures_of_a_real_trace() {
     assert_eq!((sum("steady_calls"), &line["calls"]["waits"]), (0, &0.into()));
 }
 
+#[test]
+fn the_floor_is_shown_where_streams_raise_it() {
+    for (between, floor) in [("", 8 * MIB), ("sync,,,1\n", 4 * MIB), ("trim,,,\n", 4 * MIB)] {
+        let rows = format!("alloc,1,{0},1\nfree,1,,\n{between}alloc,2,{0},2\n", 4 * MIB);
+        assert_eq!(replay(&rows, "--pool direct --json").json()[0]["floor"], floor);
+        let out = replay(&rows, "--check").out;
+        assert_eq!(out.contains("the trace needs 8"), between.is_empty(), "{out}");
+        assert!(out.contains("Check passed"), "{out}");
+    }
+}
+
 /// Leaves two holes of 4 MiB in 12, and asks for 8.
 fn holes() -> String {
     let rows: String = (1..=3).map(|id| format!("alloc,{id},{},0\n", 4 * MIB)).collect();

@@ -1,27 +1,39 @@
-//! Proof that each block is what was asked for, and stays its owner's until it is freed.
+//! Proof that each block is what was asked for, and stays its owner's until its streams have passed
+//! its free.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::rc::Rc;
 
 use millpond_alloc_core::{
-    Allocator, Backend, Block, Error, Location, NullDevice, Request, Result,
+    Allocator, Backend, Block, Error, Fence, Location, NullDevice, Request, Result, Reuse, Stream,
 };
+
+use super::freed::{Free, Freed};
 
 const TAG_BYTES: u64 = 8;
 
 pub(super) struct Checker<'a> {
     backend: &'a dyn Backend,
     null: Option<&'a NullDevice>,
-    /// The id of the block in each slot.
-    ids: Vec<u64>,
+    /// The id and the streams of the block in each slot. The streams are the trace's word, since an
+    /// allocator may have lost a mark.
+    slots: Vec<(u64, Vec<Stream>)>,
     /// On a null device: the end and the block's id of each run of live physical bytes, by its
     /// start. Addresses would not do, since a page may have several.
     extents: BTreeMap<u128, (u128, u64)>,
+    freed: Freed,
 }
 
 impl<'a> Checker<'a> {
     pub(super) fn new(allocator: &'a dyn Allocator, null: Option<&'a NullDevice>) -> Self {
-        Self { backend: &**allocator.backend(), null, ids: Vec::new(), extents: BTreeMap::new() }
+        Self {
+            backend: &**allocator.backend(),
+            null,
+            slots: Vec::new(),
+            extents: BTreeMap::new(),
+            freed: Freed::default(),
+        }
     }
 
     pub(super) fn admit(
@@ -31,8 +43,8 @@ impl<'a> Checker<'a> {
         request: &Request,
         block: &Block,
     ) -> Result<()> {
-        self.ids.resize(self.ids.len().max(slot + 1), 0);
-        self.ids[slot] = id;
+        self.slots.resize(self.slots.len().max(slot + 1), Default::default());
+        self.slots[slot] = (id, vec![request.stream]);
         let size = block.size();
         if size != request.size {
             return Err(damage(id, &format!("has {size} bytes, not {}", request.size)));
@@ -47,9 +59,10 @@ impl<'a> Checker<'a> {
             return Err(damage(id, "is not aligned"));
         }
         if let Some(null) = self.null {
-            return physical(null, id, at, size)?
-                .into_iter()
-                .try_for_each(|run| self.claim(id, run));
+            return physical(null, id, at, size)?.into_iter().try_for_each(|run| {
+                self.inherit(null, id, request.stream, &run)?;
+                self.claim(id, run)
+            });
         }
         for (to, len) in ends(at, size) {
             // SAFETY: the bytes lie in a live block that only the replay holds.
@@ -58,12 +71,24 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
+    pub(super) fn mark(&mut self, slot: usize, stream: Stream) {
+        let (_, streams) = &mut self.slots[slot];
+        if !streams.contains(&stream) {
+            streams.push(stream);
+        }
+    }
+
     pub(super) fn dismiss(&mut self, slot: usize, block: &Block) -> Result<()> {
         let Some(at) = block.location() else { return Ok(()) };
-        let id = self.ids[slot];
+        let (id, ref streams) = self.slots[slot];
         if let Some(null) = self.null {
+            // Straight from the device, so that the meter counts only the allocator's.
+            let fences = streams.iter().filter_map(|&stream| null.record(stream).transpose());
+            let free = Rc::new(Free { id, fences: fences.collect::<Result<_>>()? });
+            self.freed.sweep(|fence| null.poll(fence).unwrap_or(false));
             return physical(null, id, at, block.size())?.into_iter().try_for_each(|run| {
                 let unchanged = self.extents.remove(&run.start) == Some((run.end, id));
+                self.freed.add(run, &free);
                 unchanged
                     .then_some(())
                     .ok_or_else(|| damage(id, "got other memory while it was live"))
@@ -79,6 +104,32 @@ impl<'a> Checker<'a> {
                     id,
                     &format!("was overwritten at byte {byte} while it was live"),
                 ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes `run` over from the blocks that had it last.
+    fn inherit(
+        &mut self,
+        null: &NullDevice,
+        id: u64,
+        own: Stream,
+        run: &Range<u128>,
+    ) -> Result<()> {
+        let must_pass = |fence: &&Fence| match null.facts().reuse {
+            Reuse::Immediate => false,
+            Reuse::SameStream => fence.stream() != own,
+            _ => true,
+        };
+        while let Some(free) = self.freed.take(run) {
+            for &fence in free.fences.iter().filter(must_pass) {
+                if !null.poll(fence)? {
+                    let earlier = free.id;
+                    let what =
+                        format!("has bytes of freed block {earlier}, which a stream may still use");
+                    return Err(damage(id, &what));
+                }
             }
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Runs a trace through an allocator, and measures memory and time.
 
 mod check;
+mod freed;
 mod player;
 mod report;
 mod watch;
@@ -60,7 +61,8 @@ impl<'a> Replay<'a> {
 
     /// Tags both ends of each block, and reads the tags back before the free. On a null device,
     /// which has no bytes, checks that each block has pages behind it, and shares none of their
-    /// bytes with a live block, at any address.
+    /// bytes, at any address, with a live block or with a freed one that another stream may still
+    /// be at work on.
     pub fn check(mut self, check: bool) -> Self {
         self.check = check;
         self

@@ -98,7 +98,7 @@ impl<'a> Player<'a> {
         let mut rest = self.trace.rows[rows.clone()].iter();
         loop {
             let played = match self.play_events(&mut rest, watch) {
-                Ok(Some(row)) => self.play_rare(row),
+                Ok(Some(row)) => self.play_rare(row, watch),
                 Ok(None) => return Ok(()),
                 Err(error) => Err(error),
             };
@@ -135,12 +135,14 @@ impl<'a> Player<'a> {
         Ok(None)
     }
 
-    fn play_rare(&mut self, row: &Row) -> Result<()> {
+    fn play_rare(&mut self, row: &Row, watch: &mut impl Watch) -> Result<()> {
         match row.op {
-            Op::Use => match &self.slots[row.slot as usize] {
-                Some(block) => self.allocator.mark_used(block, self.requests[row.style()].stream),
-                None => Ok(()),
-            },
+            Op::Use => {
+                let (slot, stream) = (row.slot as usize, self.requests[row.style()].stream);
+                let Some(block) = &self.slots[slot] else { return Ok(()) };
+                watch.used(slot, stream);
+                self.allocator.mark_used(block, stream)
+            }
             Op::Step => {
                 self.finish_streams();
                 self.allocator.end_step();

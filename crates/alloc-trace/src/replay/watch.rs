@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::slice;
 
-use millpond_alloc_core::{Block, Request, Result};
+use millpond_alloc_core::{Block, Request, Result, Stream};
 
 use super::Placement;
 use super::check::Checker;
@@ -15,6 +15,8 @@ pub(super) trait Watch {
     fn allocated(&mut self, _slot: usize, _request: &Request, _block: &Block) -> Result<()> {
         Ok(())
     }
+
+    fn used(&mut self, _slot: usize, _stream: Stream) {}
 
     #[inline]
     fn freeing(&mut self, _slot: usize, _block: &Block) -> Result<()> {
@@ -56,6 +58,12 @@ impl Watch for Inspector<'_, '_> {
             report(Placement { id, at });
         }
         self.checker.as_mut().map_or(Ok(()), |checker| checker.admit(slot, id, request, block))
+    }
+
+    fn used(&mut self, slot: usize, stream: Stream) {
+        if let Some(checker) = &mut self.checker {
+            checker.mark(slot, stream);
+        }
     }
 
     fn freeing(&mut self, slot: usize, block: &Block) -> Result<()> {

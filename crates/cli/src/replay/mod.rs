@@ -48,7 +48,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "PLAN", group = "one_pool")]
     plan: Option<PathBuf>,
 
-    /// Tag both ends of each block and read them back; on a null device, look for shared bytes
+    /// Tag both ends of each block and read them back; on a null device, look for shared bytes and early reuse
     #[arg(long)]
     check: bool,
 

@@ -23,6 +23,7 @@ struct Line {
     paging: String,
     events: u64,
     peak_live: u64,
+    floor: u64,
     #[serde(flatten)]
     ending: Ending,
 }
@@ -76,6 +77,7 @@ pub(super) fn json(trace: &Trace, outcome: &Outcome) -> serde_json::Result<Strin
         paging: outcome.paging.to_string(),
         events: trace.event_count(),
         peak_live: trace.peak_live(),
+        floor: trace.floor(),
         ending,
     })
 }
@@ -102,14 +104,20 @@ pub(super) fn summary(
     outcomes.iter().for_each(|outcome| table.push(row(trace, outcome)));
 
     let pages: String = outcomes.iter().filter_map(pages).collect();
+    let floor = Some(trace.floor()).filter(|&floor| floor > trace.peak_live());
+    let floor = floor.map_or(String::new(), |floor| {
+        format!("Unless its streams wait for each other, the trace needs {}.\n", Bytes(floor))
+    });
     let limit = args.limit.map_or(String::new(), |limit| format!(", limit {limit}"));
     let checked = match device.facts().kind {
         _ if !args.check || outcomes.iter().any(|outcome| outcome.result.is_err()) => "",
-        MemoryKind::Null => "\nCheck passed: no two live blocks shared a byte.",
+        MemoryKind::Null => {
+            "\nCheck passed: no two live blocks shared a byte, and none was reused too early."
+        }
         _ => "\nCheck passed: every block kept the tags at both of its ends.",
     };
     format!(
-        "{name} on {device}{limit}: {} events, {} steps, peak live {}\n\n{table}\n\n{pages}\
+        "{name} on {device}{limit}: {} events, {} steps, peak live {}\n\n{table}\n\n{pages}{floor}\
          Waste is peak reserved beyond peak live. Steady is the last quarter of the steps.{checked}",
         count(trace.event_count()),
         count(trace.step_count()),
