@@ -18,6 +18,8 @@ pub(crate) struct Fault {
     call: String,
     /// How many more calls until it does, counting that one. Zero fails them all.
     countdown: u64,
+    /// Whether later calls fail too.
+    lasts: bool,
     code: u32,
 }
 
@@ -85,7 +87,7 @@ impl Driver {
             let countdown = fault.countdown;
             fault.countdown = countdown.saturating_sub(1);
             code = code.or((countdown <= 1).then_some(fault.code));
-            countdown != 1
+            countdown != 1 || fault.lasts
         });
         code
     }
@@ -111,9 +113,10 @@ impl Driver {
             ["lose", at] => self.devices[index(at)?].lost = Some(status::ECC_UNCORRECTABLE),
             ["deinitialize"] => self.deinitialized = true,
             ["reinitialize"] => self.deinitialized = false,
-            ["fail", call, nth, code] => self.faults.push(Fault {
+            [verb @ ("fail" | "fail-from"), call, nth, code] => self.faults.push(Fault {
                 call: call.trim_end_matches("_v2").to_owned(),
                 countdown: nth.parse().ok()?,
+                lasts: verb == "fail-from",
                 code: code.parse().ok()?,
             }),
             ["prompt"] => self.prompt = true,

@@ -152,6 +152,11 @@ impl Controls {
         self.send(&format!("fail {call} 0 {code}"));
     }
 
+    /// Fails the `nth` call from now of this name, and all later ones.
+    pub fn fail_from(&self, call: &str, nth: u64, code: u32) {
+        self.send(&format!("fail-from {call} {nth} {code}"));
+    }
+
     /// Has every stream report this capture status, until [`clear_faults`](Self::clear_faults).
     pub fn report_capture_status(&self, status: u32) {
         self.send(&format!("capture-status {status}"));

@@ -101,7 +101,11 @@ for name in "$@"; do
     step "$name: millpond devices" '^' ./millpond devices
     step "$name: millpond replay" '^' ./millpond replay traces/vit-infer.csv.gz --device "$name:0"
     for program in "$folder"/examples/* "$folder"/benchmarks/*; do
-        [ ! -e "$program" ] || step "$name ${program#"$folder"/}" '^' "$program"
+        [ -e "$program" ] || continue
+        step "$name ${program#"$folder"/}" '^' "$program"
+        skipped=$(sed -n 's/^SKIPPED \(.*\)/- SKIPPED \1./p' "$log")
+        [ -z "$skipped" ] || verdicts="$verdicts$skipped
+"
     done
     [ "$name" != cuda ] || compare_pytorch
 done

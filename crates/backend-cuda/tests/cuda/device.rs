@@ -65,7 +65,7 @@ fn a_device_that_is_not_there_is_unavailable() {
 #[test]
 fn pages_move_at_the_limit_only_after_their_queued_work() -> Outcome {
     let _session = start();
-    let pool = Pool::builder(Cuda::open(0)?).limit(16 * MIB).build()?;
+    let pool = Pool::builder(Cuda::open(0)?).paging(PagingMode::Move).limit(16 * MIB).build()?;
     let blocks = (0..4).map(|byte| filled(&pool, Stream::DEFAULT, 4 * MIB, byte));
     let kept: Vec<_> = blocks.collect::<Result<Vec<_>>>()?.into_iter().skip(1).step_by(2).collect();
     let large = filled(&pool, Stream::DEFAULT, 8 * MIB, 9)?;
@@ -121,6 +121,9 @@ fn a_pool_that_cannot_map_is_out_of_memory_and_keeps_no_pages() -> Outcome {
         let session = start();
         let Some(driver) = session.controls_or_skip() else { return Ok(()) };
         let pool = Pool::builder(Cuda::open(0)?).build()?;
+        // A pool that has never had a page would take whole regions instead.
+        filled(&pool, Stream::DEFAULT, MIB, 1)?;
+        pool.trim()?;
         driver.fail_always(call, code);
         let refused = filled(&pool, Stream::DEFAULT, 6 * MIB, 1);
         assert!(matches!(refused, Err(Error::OutOfMemory(_))), "{call}, {code}: {refused:?}");

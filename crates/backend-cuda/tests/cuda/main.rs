@@ -8,6 +8,7 @@ mod dlpack;
 mod graphs;
 mod pinned;
 mod slices;
+mod stitching;
 mod streams;
 
 use std::sync::Arc;
@@ -32,6 +33,23 @@ fn filled(pool: &Pool, stream: Stream, size: u64, byte: u8) -> millpond::Result<
 
 fn holds(storage: &Storage, byte: u8) -> millpond::Result<bool> {
     Ok(storage.to_bytes()? == vec![byte; storage.len()])
+}
+
+/// Leaves four holes of 8 MiB, with work queued on them, between the blocks that it returns.
+/// Those hold 1, 2, 3 and 4.
+fn fragment(pool: &Pool, stream: Stream) -> millpond::Result<Vec<Storage>> {
+    let (mut holes, mut walls) = (Vec::new(), Vec::new());
+    for byte in 1..=4 {
+        holes.push(filled(pool, stream, 8 * MIB, 0xDD)?);
+        walls.push(filled(pool, stream, 2 * MIB, byte)?);
+    }
+    Ok(walls)
+}
+
+/// Whether it lies in another range of addresses than the `walls` of [`fragment`].
+fn is_stitched(storage: &Storage, walls: &[Storage]) -> millpond::Result<bool> {
+    let range = |of: &Storage| of.span().map(|span| span.location().map(|at| at.region.id()));
+    Ok(range(storage)? != range(&walls[0])?)
 }
 
 /// Has cudarc queue a write of the span on `stream`.

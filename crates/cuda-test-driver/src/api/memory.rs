@@ -52,6 +52,8 @@ fn threshold(driver: &mut Driver, pool: Handle, attribute: u32) -> Result<&mut u
 export! {
     fn cuMemGetInfo_v2(driver, free: Out<u64>, total: Out<u64>) {
         let context = driver.current()?;
+        // `cuda.h` does not list the unsafe calls, so this is taken for one.
+        driver.forbid_unsafe_call()?;
         let device = &driver.devices[driver.device_of(context)?];
         free.set(device.free()).and(total.set(device.capacity))
     }
