@@ -234,6 +234,16 @@ fn a_closed_pipe_is_not_an_error() {
 }
 
 #[test]
+fn each_device_is_listed_with_the_paging_of_its_default_pool() {
+    for listed in run("devices --json").json() {
+        let device = millpond::Device::open(listed["device"].as_str().unwrap()).unwrap();
+        let pool = millpond::Pool::builder(device).build().unwrap();
+        assert_eq!(listed["paging"], pool.stats().paging.to_string());
+    }
+    assert!(run("devices").out.contains(" stitch "));
+}
+
+#[test]
 fn every_listed_device_can_be_replayed_on() {
     let devices = run("devices --json").json();
     assert!(devices.iter().any(|device| device["device"] == "cpu"));

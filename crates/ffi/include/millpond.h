@@ -33,6 +33,9 @@ typedef enum millpond_status {
     MILLPOND_STATUS_MAX = 0x7fffffff
 } millpond_status;
 
+/* How a pool uses virtual memory, as `paging=` in MILLPOND_CONF names it. */
+enum { MILLPOND_PAGING_STITCH = 1, MILLPOND_PAGING_MOVE = 2, MILLPOND_PAGING_OFF = 3 };
+
 /* In bytes, reserved = live + padding + pending + held + cached. */
 typedef struct millpond_stats {
     uint64_t reserved; /* Taken from the device. */
@@ -51,6 +54,7 @@ typedef struct millpond_stats {
     uint64_t device_calls;
     uint64_t planned; /* Allocations served from a plan. */
     uint64_t limit;   /* The bound on reserved, or UINT64_MAX. */
+    uint64_t paging;  /* The MILLPOND_PAGING_ mode that is on. */
 } millpond_stats;
 
 /* Sets *pointer to `size` bytes for work on `stream`, aligned to 256. It is NULL after a failure,

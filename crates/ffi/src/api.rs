@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 
-use millpond::{Error, Result};
+use millpond::{Error, PagingMode, Result};
 
 use crate::gpu::Gpu;
 use crate::status::{Status, report};
@@ -70,6 +70,11 @@ unsafe extern "C" fn millpond_get_stats(device: c_int, stats: *mut u64, size: us
             stats.device_calls,
             stats.planned,
             stats.limit.unwrap_or(u64::MAX),
+            match stats.paging {
+                PagingMode::Stitch => 1,
+                PagingMode::Move => 2,
+                _ => 3,
+            },
         ];
         let known = size.min(size_of_val(&fields));
         // SAFETY: the caller lends `size` bytes, and `fields` has at least `known`.

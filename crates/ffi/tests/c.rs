@@ -82,6 +82,13 @@ fn an_unknown_answer_of_the_driver_is_an_error_with_its_number() -> Outcome {
 }
 
 #[test]
+fn blocks_are_stitched_unless_the_settings_say_otherwise() -> Outcome {
+    passes("stitch", "")?;
+    passes("move", "paging=move")?;
+    passes("off", "paging=off")
+}
+
+#[test]
 fn a_bad_setting_is_named() -> Outcome {
     passes("bad_settings", "limt=1GiB")
 }

@@ -199,6 +199,40 @@ static void steps(void) {
     CHECK(stats(0).planned > 0);
 }
 
+/* Asks for four holes' worth in one block, which only stitching serves with no growth. */
+static void fragments(uint64_t paging) {
+    void *holes[4], *walls[4], *large;
+    millpond_stream stream = slow_stream(0);
+    for (int at = 0; at < 4; at++) {
+        OK(millpond_alloc(0, 8 * MIB, stream, &holes[at]));
+        OK(millpond_alloc(0, 2 * MIB, stream, &walls[at]));
+        OK(cuMemsetD8Async((uintptr_t)holes[at], 1, 8 * MIB, stream));
+        OK(cuMemsetD8Async((uintptr_t)walls[at], 2, 2 * MIB, stream));
+    }
+    for (int at = 0; at < 4; at++) OK(millpond_free(holes[at]));
+    OK(millpond_alloc(0, 32 * MIB, stream, &large));
+    OK(cuMemsetD8Async((uintptr_t)large, 3, 32 * MIB, stream));
+    CHECK(stats(0).paging == paging);
+    if (paging == MILLPOND_PAGING_STITCH) {
+        CHECK(stats(0).reserved == 40 * MIB);
+        /* The block is known by the address of its stitch alone. */
+        for (int at = 0; at < 4; at++) FAILS(millpond_free(holes[at]), MILLPOND_INVALID, "no live");
+    }
+    for (size_t at = 0; at < 32; at++) CHECK(first_byte((char *)large + at * MIB, stream) == 3);
+    OK(millpond_record_stream(large, NULL));
+    OK(millpond_free(large));
+    for (int at = 0; at < 4; at++) {
+        CHECK(first_byte(walls[at], stream) == 2);
+        OK(millpond_free(walls[at]));
+    }
+    OK(millpond_trim(0, NULL));
+    CHECK(stats(0).reserved == 0);
+}
+
+static void stitch(void) { fragments(MILLPOND_PAGING_STITCH); }
+static void move(void) { fragments(MILLPOND_PAGING_MOVE); }
+static void off(void) { fragments(MILLPOND_PAGING_OFF); }
+
 /* Under limt=1GiB. */
 static void bad_settings(void) {
     void *block;
@@ -210,7 +244,7 @@ int main(int count, char **arguments) {
 #define SCENARIO(name) if (!strcmp(arguments[1], #name)) name(); else
     SCENARIO(statistics) SCENARIO(mistakes) SCENARIO(streams) SCENARIO(two_devices)
     SCENARIO(pytorch) SCENARIO(pytorch_out_of_memory) SCENARIO(steps) SCENARIO(bad_settings)
-    SCENARIO(unknown_codes) return 2;
+    SCENARIO(unknown_codes) SCENARIO(stitch) SCENARIO(move) SCENARIO(off) return 2;
     OK(*millpond_test_driver_control("violations"));
     return 0;
 }

@@ -4,8 +4,8 @@ pub use millpond_alloc_host::*;
 
 use crate::{Amount, Policy, Pool, Result, Settings};
 
-/// A [setup](GlobalPool::setup) that obeys `MILLPOND_CONF`'s `limit`, `max_cached`, `record` and
-/// `record_last`. Its `pool` is ignored: the global pool is always best fit.
+/// A [setup](GlobalPool::setup) that obeys `MILLPOND_CONF`'s `limit`, `max_cached`, `paging`,
+/// `record` and `record_last`. Its `pool` is ignored: the global pool is always best fit.
 ///
 /// ```
 /// use millpond::host::{self, GlobalPool};

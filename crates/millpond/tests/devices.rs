@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use millpond::{AllocGuard, Amount, Device, Error, NullDevice, Policy, Request, Result, Settings};
+use millpond::{
+    AllocGuard, Amount, Device, Error, NullDevice, PagingMode, Policy, Request, Result, Settings,
+};
 
 #[test]
 fn every_device_has_the_name_that_opens_it() -> Result<()> {
@@ -82,6 +84,27 @@ fn settings_take_sizes_and_shares() -> Result<()> {
 }
 
 #[test]
+fn a_paging_mode_that_a_device_or_a_pool_lacks_gives_way() -> Result<()> {
+    use PagingMode::{Move, Off, Stitch};
+    let cpu = if Device::open("cpu")?.paging().is_some() { Move } else { Off };
+    for (text, modes) in [
+        ("", [Stitch, cpu, Off]),
+        ("paging=stitch", [Stitch, cpu, Off]),
+        ("Paging = MOVE", [Move, cpu, Off]),
+        ("paging=off", [Off; 3]),
+        ("paging=move,pool=planned", [Move, cpu, Off]),
+        ("paging=stitch,pool=pow2", [Off; 3]),
+        ("paging=move,pool=direct", [Off; 3]),
+    ] {
+        for (device, mode) in ["null", "cpu", "null-fixed"].into_iter().zip(modes) {
+            let pool = text.parse::<Settings>()?.pool(Device::open(device)?)?;
+            assert_eq!(pool.stats().paging, mode, "{text:?} on {device}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_mistake_in_the_settings_names_its_key() -> Result<()> {
     for (text, key) in [
         ("limt=1GiB", "limt"),
@@ -92,6 +115,7 @@ fn a_mistake_in_the_settings_names_its_key() -> Result<()> {
         ("limit=1,limit=2", "limit"),
         ("limit=1GiB,max_cached=lots", "max_cached"),
         ("pool=puddle", "pool"),
+        ("paging=on", "paging"),
     ] {
         let why = text.parse::<Settings>().expect_err(text).to_string();
         assert!(why.starts_with(&format!("setting {key:?}")), "{why}");
@@ -106,13 +130,16 @@ fn a_mistake_in_the_settings_names_its_key() -> Result<()> {
 #[test]
 fn the_default_pool_reads_the_environment() -> Result<(), Box<dyn std::error::Error>> {
     if std::env::var_os("MILLPOND_TEST_CHILD").is_some() {
-        let limit = Device::open("null")?.default_pool().map(|pool| pool.stats().limit);
-        println!("{:?}", limit.map_err(|why| why.to_string()));
+        let stats = Device::open("null")?.default_pool().map(|pool| pool.stats());
+        let set = stats.map(|stats| (stats.limit, stats.paging));
+        println!("{:?}", set.map_err(|why| why.to_string()));
         return Ok(());
     }
-    for (conf, wanted) in
-        [("limit=1KiB", "Ok(Some(1024))"), ("limt=1", r#"MILLPOND_CONF: setting \"limt"#)]
-    {
+    for (conf, wanted) in [
+        ("limit=1KiB", "Ok((Some(1024), Stitch))"),
+        ("paging=move", "Ok((None, Move))"),
+        ("limt=1", r#"MILLPOND_CONF: setting \"limt"#),
+    ] {
         let output = Command::new(std::env::current_exe()?)
             .args(["the_default_pool_reads_the_environment", "--nocapture"])
             .envs([("MILLPOND_TEST_CHILD", "1"), (Settings::VARIABLE, conf)])

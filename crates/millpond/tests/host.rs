@@ -15,6 +15,7 @@ fn program() {
     let fits = black_box(&mut Vec::<u8>::new()).try_reserve_exact(33_000_000).is_ok();
     let caps = HEAP.stats().map(|stats| (stats.limit, stats.max_cached.is_some()));
     println!("fits: {fits}, caps: {:?}", caps.ok());
+    println!("paging: {:?}", HEAP.stats().map(|stats| (stats.paging, stats.peak_live > 0)).ok());
 }
 
 /// All that `program` prints.
@@ -33,6 +34,14 @@ fn run_program(program: &str, conf: &str) -> io::Result<String> {
 #[test]
 fn the_limit_is_obeyed_and_the_cache_stays_bounded() -> io::Result<()> {
     assert!(run("limit=16MB")?.contains("fits: false, caps: Some((Some(16000000), true))"));
+    Ok(())
+}
+
+#[test]
+fn paging_can_be_turned_off_and_host_memory_is_never_stitched() -> io::Result<()> {
+    assert!(run("paging=off")?.contains("paging: Some((Off, true))"));
+    let moves = run("paging=stitch")?.contains("paging: Some((Move, true))");
+    assert!(moves || !cfg!(target_os = "linux"));
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! A back end with paging, written as the manual says. Its handles are memory files, so their
 //! mappings hold real bytes and fault when they are gone.
 #![cfg(all(test, target_os = "linux"))]
+#![allow(clippy::unwrap_used)]
 
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
