@@ -9,6 +9,7 @@ mod job;
 #[cfg(any(test, doctest))]
 mod pages;
 mod script;
+mod shape;
 mod subject;
 mod team;
 mod workload;
@@ -16,5 +17,6 @@ mod workload;
 pub use churn::Churn;
 pub use job::Job;
 pub use script::Script;
+pub use shape::steps_repeat;
 pub use subject::{Malloc, MallocBlock, Subject, high_water};
 pub use workload::Workload;

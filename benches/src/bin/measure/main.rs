@@ -8,10 +8,13 @@ use std::alloc::System;
 
 use anyhow::{Context, Result, bail};
 use millpond::{Device, Pool};
-use millpond_benches::{Job, Malloc, Subject};
+use millpond_alloc_trace::Trace;
+use millpond_benches::{Job, Malloc, Subject, steps_repeat};
+use serde_json::json;
 
 const USAGE: &str = "usage: measure POOL|system|system-unaligned|nothing JOB
-       measure POOL scale|count BLOCKS";
+       measure POOL scale|count BLOCKS
+       measure describe TRACE";
 
 /// Allocates nothing, which shows what a workload's own loop costs.
 struct Nothing;
@@ -29,6 +32,18 @@ impl Subject for Nothing {
     }
 }
 
+/// Prints what holds of a trace whichever allocator runs it.
+fn describe(trace: &Trace) -> Result<()> {
+    let facts = json!({
+        "peak_live": trace.peak_live(),
+        "floor": trace.floor(),
+        "streams": trace.stream_count(),
+        "steps_repeat": steps_repeat(trace),
+    });
+    println!("{facts}");
+    Ok(())
+}
+
 fn main() -> Result<()> {
     let words: Vec<String> = std::env::args().skip(1).collect();
     let pool = |device, policy: &str| -> Result<Pool> {
@@ -36,6 +51,7 @@ fn main() -> Result<()> {
     };
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] => bail!(USAGE),
+        ["describe", trace] => describe(&Trace::open(trace)?),
         [name, "scale", blocks] => {
             scale::time(&pool("null", name)?, blocks.parse().context(USAGE)?)
         }

@@ -2,8 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::Replays;
-use super::report::compared;
+use super::{COMPARED, Replays};
 use crate::bench::table::{percent, thousands};
 
 const SIZE: (f64, f64) = (760.0, 440.0);
@@ -50,18 +49,24 @@ impl Axis {
 
 /// `None` if no allocator was measured.
 pub(super) fn draw(replays: &Replays) -> Option<String> {
+    let (traces, _) = replays.by_streams();
     // No waste at all has no place on a logarithmic scale.
-    let point =
-        |subject| Some((subject, replays.mean_ns(subject)?, replays.mean_waste(subject)?.max(0.1)));
-    let points: Vec<_> = compared().filter_map(point).collect();
+    let point = |subject| {
+        Some((
+            subject,
+            replays.mean_ns(subject, traces)?,
+            replays.mean_waste(subject, traces)?.max(0.1),
+        ))
+    };
+    let points: Vec<_> = COMPARED.iter().copied().filter_map(point).collect();
     points.first()?;
     let across = Axis::new(points.iter().map(|point| point.1), LEFT, RIGHT);
     let up = Axis::new(points.iter().map(|point| point.2), BOTTOM, TOP);
 
     let (width, height) = SIZE;
     let title = format!(
-        "Waste and time on {} traces: lower and further left is better",
-        replays.traces.len()
+        "Waste and time on {} traces with one stream: lower and further left is better",
+        traces.len()
     );
     let mut lines = vec![
         format!(

@@ -2,24 +2,25 @@
 
 mod calls;
 mod chart;
+mod files;
 mod report;
-mod steps;
 mod targets;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Output};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::{NamedTempFile, TempPath};
 
 use self::calls::Calls;
+use self::files::{Trace, file};
 use super::cpu::OFFSET_ALLOCATOR;
-use super::program::Program::{self, Millpond, Peer, PyTorch};
+use super::program::Program::{Measure, Millpond, Peer, PyTorch};
 use super::program::{Entrant, Subject};
 use super::results::Results;
 use super::{Bench, Findings};
-use crate::process::{describe, root};
+use crate::process::describe;
 
 const PAGED: Subject =
     Subject::new("millpond best-fit", Millpond, &["replay", "--json", "--pool", "best-fit"]);
@@ -38,7 +39,7 @@ const PLANNED: Subject =
 const PYTORCH: Subject = Subject::new("PyTorch", PyTorch, &[]);
 const EXPANDABLE: Subject = Subject::new("PyTorch, expandable", PyTorch, &["--expandable"]);
 
-/// The planned pool comes last: it has a table of its own.
+/// The planned pool comes last: with one stream it has a table of its own.
 pub(super) const SUBJECTS: [Subject; 9] = [
     PAGED,
     FIXED,
@@ -50,6 +51,12 @@ pub(super) const SUBJECTS: [Subject; 9] = [
     OFFSET_ALLOCATOR,
     PLANNED,
 ];
+
+/// Those that are set side by side on traces with one stream.
+const COMPARED: &[Subject] = SUBJECTS.split_at(SUBJECTS.len() - 1).0;
+
+/// Those that know of streams, and so can run a trace that has several.
+const STREAMED: [Subject; 5] = [PAGED, PLANNED, FIXED, PYTORCH, EXPANDABLE];
 
 /// Those whose driver calls are set side by side.
 const COUNTED: [Subject; 4] = [PAGED, PLANNED, PYTORCH, EXPANDABLE];
@@ -66,19 +73,6 @@ const FIRST_COMMAND: &str = "replay --device cpu --check";
 /// The exit status of our replay and of PyTorch's when the trace does not fit.
 const OUT_OF_MEMORY: i32 = 3;
 
-#[derive(Clone, Debug)]
-struct Trace {
-    name: String,
-    steps_repeat: bool,
-}
-
-impl Trace {
-    /// The job that runs it under a limit of 1.01 x its peak live bytes.
-    fn limited(&self) -> String {
-        format!("{} under a limit", self.name)
-    }
-}
-
 /// All that was measured. A trace's name is the job that runs it with no limit.
 #[derive(Debug)]
 struct Replays {
@@ -87,6 +81,11 @@ struct Replays {
 }
 
 impl Replays {
+    /// The traces with one stream, and those with several.
+    fn by_streams(&self) -> (&[Trace], &[Trace]) {
+        self.traces.split_at(self.traces.partition_point(|trace| trace.streams <= 1))
+    }
+
     fn get(&self, subject: Subject, trace: &Trace, figure: &str) -> Option<f64> {
         self.results.get(subject, &trace.name, figure)
     }
@@ -131,30 +130,32 @@ impl Replays {
         Some(self.ns(PYTORCH, trace)?.min(self.ns(EXPANDABLE, trace)?))
     }
 
-    fn mean_waste(&self, subject: Subject) -> Option<f64> {
-        mean(&self.traces, |trace| self.waste(subject, trace))
+    fn mean_waste(&self, subject: Subject, traces: &[Trace]) -> Option<f64> {
+        mean(traces, |trace| self.waste(subject, trace))
     }
 
-    fn mean_ns(&self, subject: Subject) -> Option<f64> {
-        geometric_mean(&self.traces, |trace| self.ns(subject, trace))
+    fn mean_ns(&self, subject: Subject, traces: &[Trace]) -> Option<f64> {
+        geometric_mean(traces, |trace| self.ns(subject, trace))
     }
 }
 
 pub(super) fn run(bench: &mut Bench) -> Result<Findings> {
-    let mut replays = Replays { traces: traces()?, results: Results::default() };
-    let Replays { traces, results } = &mut replays;
-    let entrants = bench.enter(&SUBJECTS)?;
-    let names: Vec<&str> = traces.iter().map(|trace| &*trace.name).collect();
-    results
-        .measure(bench.rounds, &entrants, &names, |entrant, name| replay(entrant, &file(name)))?;
+    let traces = files::traces(&bench.programs.prepare(Measure)?.map_err(anyhow::Error::msg)?)?;
+    let mut results = Results::default();
+    for (subjects, several) in [(&SUBJECTS[..], false), (&STREAMED, true)] {
+        let entrants = bench.enter(subjects)?;
+        let group = traces.iter().filter(|trace| (trace.streams > 1) == several);
+        let names: Vec<&str> = group.clone().map(|trace| &*trace.name).collect();
+        let command = |entrant: &Entrant, name: &str| replay(entrant, &file(name));
+        results.measure(bench.rounds, &entrants, &names, command)?;
+        for trace in group {
+            check_peak(&results, &entrants, trace)?;
+        }
+    }
 
     // The rest is counted, not timed, so one round does.
-    let limited = bench.enter(&LIMITED)?;
-    for trace in traces {
-        let Some(peak_live) = agreed_peak(results, &entrants, &trace.name)? else { continue };
-        for entrant in &limited {
-            run_limited(results, entrant, trace, peak_live + peak_live / 100)?;
-        }
+    for entrant in bench.enter(&LIMITED)? {
+        traces.iter().try_for_each(|trace| run_limited(&mut results, &entrant, trace))?;
     }
     let fill = fill()?;
     results.measure(1, &bench.enter(&COUNTED)?, &[FILL], |entrant, _| replay(entrant, &fill))?;
@@ -163,6 +164,7 @@ pub(super) fn run(bench: &mut Bench) -> Result<Findings> {
         results.add(subject, FIRST_COMMAND, "success", success.into());
     }
 
+    let replays = Replays { traces, results };
     if let Some(svg) = chart::draw(&replays) {
         let file = bench.image_folder().join("waste-and-time.svg");
         fs::create_dir_all(bench.image_folder())?;
@@ -175,22 +177,28 @@ pub(super) fn run(bench: &mut Bench) -> Result<Findings> {
 
 fn replay(entrant: &Entrant, trace: &Path) -> Command {
     let mut command = entrant.command();
-    command.args(matches!(entrant.subject.program, Program::Peer(_)).then_some("replay"));
+    command.args(matches!(entrant.subject.program, Peer(_)).then_some("replay"));
     command.arg(trace);
     command
 }
 
-/// Peak live bytes, on which the programs must agree if they played the same events.
-fn agreed_peak(results: &Results, entrants: &[Entrant], trace: &str) -> Result<Option<u64>> {
-    let peak = |entrant: &Entrant| results.get(entrant.subject, trace, "peak_live");
-    let peaks: Vec<_> =
-        entrants.iter().map(|entrant| (entrant.subject.name, peak(entrant))).collect();
-    let agree = peaks.windows(2).all(|pair| pair[0].1 == pair[1].1);
-    ensure!(agree, "the programs disagree on the peak live bytes of {trace}: {peaks:?}");
-    Ok(entrants.iter().find_map(peak).map(|peak| peak as u64))
+/// The programs agree on peak live bytes if they played the same events.
+fn check_peak(results: &Results, entrants: &[Entrant], trace: &Trace) -> Result<()> {
+    let Trace { name, peak_live, .. } = trace;
+    for Entrant { subject, .. } in entrants {
+        let seen = results.get(*subject, name, "peak_live");
+        let agrees = seen == Some(*peak_live as f64);
+        ensure!(
+            agrees,
+            "{name} has {peak_live} bytes live at most, but {} saw {seen:?}",
+            subject.name
+        );
+    }
+    Ok(())
 }
 
-fn run_limited(results: &mut Results, entrant: &Entrant, trace: &Trace, limit: u64) -> Result<()> {
+fn run_limited(results: &mut Results, entrant: &Entrant, trace: &Trace) -> Result<()> {
+    let limit = trace.peak_live + trace.peak_live / 100;
     let mut command = replay(entrant, &file(&trace.name));
     command.args(entrant.subject.is_ours().then_some("--limit")).arg(limit.to_string());
     let Output { status, stdout, .. } = command.output()?;
@@ -206,26 +214,6 @@ fn fill() -> Result<TempPath> {
     let file = NamedTempFile::new()?.into_temp_path();
     fs::write(&file, format!("op,id,size\n{rows}"))?;
     Ok(file)
-}
-
-fn folder() -> PathBuf {
-    root().join("benches").join("traces")
-}
-
-fn file(trace: &str) -> PathBuf {
-    folder().join(format!("{trace}.csv.gz"))
-}
-
-fn traces() -> Result<Vec<Trace>> {
-    let (folder, mut traces) = (folder(), Vec::new());
-    for entry in folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))? {
-        if let Some(name) = entry?.file_name().to_string_lossy().strip_suffix(".csv.gz") {
-            traces.push(Trace { name: name.to_owned(), steps_repeat: steps::repeat(&file(name))? });
-        }
-    }
-    ensure!(!traces.is_empty(), "{} holds no .csv.gz trace", folder.display());
-    traces.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(traces)
 }
 
 /// The mean of one figure, if there are traces and each has it.

@@ -1,14 +1,22 @@
 //! The tables of the traces.
 
 use super::calls::Calls;
-use super::{COUNTED, FILL, LIMITED, PLANNED, Replays, SUBJECTS, Trace, geometric_mean};
+use super::{
+    COMPARED, COUNTED, FILL, LIMITED, PAGED, PLANNED, Replays, STREAMED, Trace, geometric_mean,
+    mean,
+};
 use crate::bench::program::Subject;
 use crate::bench::table::{Table, number, percent, thousands, times};
 
 pub(super) fn tables(replays: &Replays, rounds: u32) -> String {
+    let (one, several) = replays.by_streams();
     [
-        waste(replays),
-        time(replays, rounds),
+        waste(replays, one, COMPARED).render("Waste with one stream"),
+        waste(replays, several, &STREAMED).render("Waste with several streams"),
+        time(replays, one, COMPARED)
+            .render(&format!("Nanoseconds per event with one stream, best of {rounds}")),
+        time(replays, several, &STREAMED)
+            .render(&format!("Nanoseconds per event with several streams, best of {rounds}")),
         calls(replays, "Driver calls: handles / maps / unmaps / waits", Calls::counts),
         calls(replays, "Modelled milliseconds in those calls, low to high", Calls::modelled_time),
         steady_calls(replays),
@@ -18,42 +26,37 @@ pub(super) fn tables(replays: &Replays, rounds: u32) -> String {
     .concat()
 }
 
-/// The subjects that are set side by side over whole traces.
-pub(super) fn compared() -> impl Iterator<Item = Subject> {
-    SUBJECTS.into_iter().filter(|subject| subject.name != PLANNED.name)
+fn table(traces: &[Trace]) -> Table<'_, Trace> {
+    Table::new("trace", traces, |trace| &trace.name)
 }
 
-fn table(replays: &Replays) -> Table<'_, Trace> {
-    Table::new("trace", &replays.traces, |trace| &trace.name)
-}
-
-fn waste(replays: &Replays) -> String {
-    let mut table = table(replays).closing("mean");
-    table.column("peak live", |trace| {
-        let bytes =
-            SUBJECTS.iter().find_map(|&subject| replays.get(subject, trace, "peak_live"))?;
-        Some(format!("{:.2} GiB", bytes / f64::from(1 << 30)))
-    });
-    for subject in compared() {
-        let mean = replays.mean_waste(subject).map(percent);
+fn waste<'a>(replays: &Replays, traces: &'a [Trace], subjects: &[Subject]) -> Table<'a, Trace> {
+    let mut table = table(traces).closing("mean");
+    let gibibytes = |bytes: u64| format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30));
+    table.column("peak live", |trace| Some(gibibytes(trace.peak_live)));
+    table.column("streams", |trace| (trace.streams > 1).then(|| trace.streams.to_string()));
+    let floor = |trace: &Trace| (trace.streams > 1).then(|| trace.least_waste());
+    table.totalled("floor", |trace| floor(trace).map(percent), mean(traces, floor).map(percent));
+    for &subject in subjects {
+        let mean = replays.mean_waste(subject, traces).map(percent);
         table.totalled(subject.name, |trace| replays.waste(subject, trace).map(percent), mean);
     }
-    table.render("Waste: peak reserved beyond peak live")
+    table
 }
 
-fn time(replays: &Replays, rounds: u32) -> String {
-    let mut table = table(replays).closing("geometric mean");
-    for subject in compared() {
-        let mean = replays.mean_ns(subject).map(number);
+fn time<'a>(replays: &Replays, traces: &'a [Trace], subjects: &[Subject]) -> Table<'a, Trace> {
+    let mut table = table(traces).closing("geometric mean");
+    for &subject in subjects {
+        let mean = replays.mean_ns(subject, traces).map(number);
         table.totalled(subject.name, |trace| replays.ns(subject, trace).map(number), mean);
     }
-    let mean = geometric_mean(&replays.traces, |trace| replays.speed_up(trace)).map(times);
-    table.totalled("speed-up over PyTorch", |trace| replays.speed_up(trace).map(times), mean);
-    table.render(&format!("Nanoseconds per event, best of {rounds}"))
+    let mean = geometric_mean(traces, |trace| replays.speed_up(trace)).map(times);
+    table.totalled("best fit's speed-up", |trace| replays.speed_up(trace).map(times), mean);
+    table
 }
 
 fn planned(replays: &Replays) -> String {
-    let mut table = table(replays).closing("geometric mean");
+    let mut table = table(&replays.traces).closing("geometric mean");
     let get = |trace: &Trace, figure| replays.get(PLANNED, trace, figure);
     table.column("steps repeat", |trace| {
         get(trace, "events").map(|_| yes_or_no(trace.steps_repeat))
@@ -66,6 +69,9 @@ fn planned(replays: &Replays) -> String {
     let ns = |trace: &Trace| get(trace, "steady_ns_per_event");
     let mean = geometric_mean(&replays.traces, ns).map(number);
     table.totalled("steady ns per event", |trace| ns(trace).map(number), mean);
+    let ns = |trace: &Trace| replays.get(PAGED, trace, "steady_ns_per_event");
+    let mean = geometric_mean(&replays.traces, ns).map(number);
+    table.totalled("best fit's", |trace| ns(trace).map(number), mean);
     let speed_up = |trace: &Trace| replays.planned_speed_up(trace);
     let mean = geometric_mean(&replays.traces, speed_up).map(times);
     table.totalled("speed-up over PyTorch", |trace| speed_up(trace).map(times), mean);
@@ -73,7 +79,7 @@ fn planned(replays: &Replays) -> String {
 }
 
 fn calls(replays: &Replays, title: &str, show: fn(Calls) -> String) -> String {
-    let mut table = table(replays).closing(FILL);
+    let mut table = table(&replays.traces).closing(FILL);
     for subject in COUNTED {
         let cell = |job: &str| replays.calls(subject, job).map(show);
         table.totalled(subject.name, |trace| cell(&trace.name), cell(FILL));
@@ -82,7 +88,7 @@ fn calls(replays: &Replays, title: &str, show: fn(Calls) -> String) -> String {
 }
 
 fn steady_calls(replays: &Replays) -> String {
-    let mut table = table(replays);
+    let mut table = table(&replays.traces);
     for subject in COUNTED {
         table.column(subject.name, |trace| replays.steady_calls(subject, trace).map(number));
     }
@@ -90,7 +96,7 @@ fn steady_calls(replays: &Replays) -> String {
 }
 
 fn limited(replays: &Replays) -> String {
-    let mut table = table(replays).closing("finished");
+    let mut table = table(&replays.traces).closing("finished");
     for subject in LIMITED {
         let fits = |trace: &Trace| replays.fits(subject, trace);
         let count = replays.traces.iter().filter(|trace| fits(trace) == Some(true)).count();
