@@ -351,4 +351,8 @@ unsafe impl Backend for NullDevice {
         }
         Ok(())
     }
+
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        self.record(stream)?.map_or(Ok(()), |fence| self.wait(fence)).map(|()| self.finish(stream))
+    }
 }

@@ -7,6 +7,9 @@ use super::{Handle, Paging};
 use crate::usage::Usage;
 use crate::{Backend, Error, Region, Result};
 
+/// A range, an offset in it, and the handle that the driver would not unmap there.
+type Stale = (Arc<Region>, u64, Arc<Handle>);
+
 /// A range's id, and an offset in it.
 type Key = (u64, u64);
 
@@ -19,7 +22,7 @@ pub struct PageTable {
     backend: Arc<dyn Backend>,
     usage: Arc<Usage>,
     mappings: BTreeMap<Key, Arc<Handle>>,
-    stale: Vec<(Arc<Region>, u64, Arc<Handle>)>,
+    stale: Vec<Stale>,
 }
 
 impl PageTable {
@@ -157,8 +160,13 @@ impl PageTable {
 
     /// Tries again to undo the stale mappings.
     pub fn retry(&mut self) -> Result<()> {
+        self.retry_where(|_| true)
+    }
+
+    fn retry_where(&mut self, chosen: impl Fn(&Stale) -> bool) -> Result<()> {
         let mut result = Ok(());
-        for (range, offset, handle) in std::mem::take(&mut self.stale) {
+        let stale: Vec<_> = self.stale.extract_if(.., |stale| chosen(stale)).collect();
+        for (range, offset, handle) in stale {
             // SAFETY: nothing has touched it since it was given up.
             result = result.and(unsafe { self.unmap(&range, offset, handle) });
             self.release_if_last(range);
@@ -221,10 +229,10 @@ impl PageTable {
     fn clear_the_way(&mut self, range: &Region, start: u64) -> Result<()> {
         let next = self.mappings.range((range.id(), start)..(range.id(), range.size())).next();
         let end = next.map_or(range.size(), |(&(_, offset), _)| offset);
-        let in_the_way = |(other, offset, handle): &(Arc<Region>, u64, Arc<Handle>)| {
+        let in_the_way = |(other, offset, handle): &Stale| {
             other.id() == range.id() && *offset < end && start < offset + handle.size
         };
-        if self.stale.iter().any(in_the_way) { self.retry() } else { Ok(()) }
+        self.retry_where(in_the_way)
     }
 
     /// Takes the mappings of `len` bytes out of the table. Anonymous ones come out as one.
