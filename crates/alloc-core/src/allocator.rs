@@ -134,7 +134,17 @@ pub unsafe trait Allocator: Any + Debug + Send + Sync {
         forward(self.upstream(), "captures")?.begin_capture(stream)
     }
 
-    /// Closes a capture's scope. It goes on holding its blocks.
+    /// Opens a further scope of `capture`. While another is open, `stream` has forked into the same
+    /// graph. Otherwise this is the next graph of a group, which may reuse what the others freed.
+    ///
+    /// # Safety
+    /// The caller began this capture, and has not released it.
+    unsafe fn resume_capture(&self, capture: CaptureId, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { forward(self.upstream(), "graph groups")?.resume_capture(capture, stream) }
+    }
+
+    /// Closes a capture's scopes. It goes on holding its blocks.
     ///
     /// # Safety
     /// The caller began this capture, and the device no longer records work for it.

@@ -98,6 +98,7 @@ impl Direct {
         state.counters.allocated(request.size, padded);
         state.counters.misses += 1;
         drop(state);
+        self.deferred.notice_fork(request.stream, &*self.backend);
         self.deferred.join_capture(&block, request.stream);
         events::allocated(&facts.name, request, false);
         Ok(block)
@@ -238,6 +239,7 @@ unsafe impl Allocator for Direct {
         if block.location().is_some() {
             block.token(self.owner).ok_or(Error::ForeignBlock)?;
             block.note_stream(stream, &*self.backend);
+            self.deferred.notice_fork(stream, &*self.backend);
             self.deferred.join_capture(block, stream);
         }
         Ok(())
@@ -291,6 +293,13 @@ unsafe impl Allocator for Direct {
     fn begin_capture(&self, stream: Stream) -> Result<CaptureId> {
         self.trim()?;
         self.deferred.begin_capture(stream)
+    }
+
+    unsafe fn resume_capture(&self, capture: CaptureId, stream: Stream) -> Result<()> {
+        if !self.deferred.is_open(capture) {
+            self.trim()?;
+        }
+        self.deferred.resume_capture(capture, stream)
     }
 
     unsafe fn end_capture(&self, capture: CaptureId) {

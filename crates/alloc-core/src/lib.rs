@@ -60,7 +60,7 @@ pub use allocator::{Allocator, ToAllocator};
 pub use backend::{Backend, ToBackend};
 pub use block::{Block, Owner};
 pub use bytes::Bytes;
-pub use capture::{Capture, CaptureId};
+pub use capture::{Capture, CaptureId, GraphGroup};
 pub use counters::Counters;
 pub use direct::Direct;
 pub use dtype::{DType, Quantized, SIMD_ALIGN, shape_len};

@@ -34,6 +34,26 @@ impl Step {
         self.0.is_empty()
     }
 
+    /// The most bytes that are live at once among the blocks that it frees. No plan is smaller.
+    pub fn peak(&self) -> u64 {
+        let (mut freed, mut live, mut peak) = (vec![0u128; self.len() + 1], 0, 0);
+        for (index, entry) in self.0.iter().enumerate() {
+            live -= freed[index];
+            if let Some(until) = entry.until {
+                freed[(until as usize).clamp(index + 1, self.len())] += u128::from(entry.size);
+                live += u128::from(entry.size);
+                peak = peak.max(live);
+            }
+        }
+        peak.try_into().unwrap_or(u64::MAX)
+    }
+
+    /// The bytes of the blocks that it does not free.
+    pub fn kept(&self) -> u64 {
+        let kept = self.0.iter().filter(|entry| entry.until.is_none());
+        kept.fold(0, |sum, entry| sum.saturating_add(entry.size))
+    }
+
     /// If `other` takes and frees in the same order, enlarges each request to hold its counterpart
     /// too, and says whether any grew.
     pub fn widen(&mut self, other: &Self) -> Option<bool> {

@@ -1,26 +1,42 @@
 //! Which free list serves which stream or capture, and what a list's memory must wait for before
 //! it may serve others.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
+use foldhash::fast::FixedState;
 use millpond_alloc_core::internal::{Destination, Free};
-use millpond_alloc_core::{CaptureId, Request, Reuse, Stream};
+use millpond_alloc_core::{CaptureId, Fence, Request, Reuse, Stream};
 
-use crate::piece::{List, MAIN, Piece, RegionIndex, SPARE, Want};
-use crate::placement::{Pick, Placement};
+use crate::front::Front;
+use crate::piece::{List, MAIN, Piece, RegionIndex, SPARE, Sources};
+use crate::placement::{EVER, Pick, Placement};
 
 /// What a list is for. It outlasts the list's number, which is used again once the list closes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     /// Freed blocks, which work that is queued on the stream, if any, may still touch.
     Blocks {
         stream: Option<Stream>,
         long_lived: bool,
     },
+    /// What such a list held when a fence was recorded on its stream. That stream may still take
+    /// it, but it merges with no later free, so what is left is spare once the fence has passed.
+    Fenced {
+        stream: Stream,
+        long_lived: bool,
+    },
     Spare,
-    /// Blocks that were made and freed inside an open scope. They count as held, not cached.
-    Capture(CaptureId),
+    /// Scratch of an open capture, which counts as held: what this graph has freed on one stream
+    /// or, with no stream, what earlier graphs of its group have.
+    Capture(CaptureId, Option<Stream>),
     Closed,
+}
+
+impl Role {
+    fn fenced(self) -> Option<Self> {
+        let Self::Blocks { stream, long_lived } = self else { return None };
+        Some(Self::Fenced { stream: stream?, long_lived })
+    }
 }
 
 /// The memory of a deferred free.
@@ -65,21 +81,74 @@ pub(crate) fn free_of(pieces: Vec<Piece>, role: Role, to: Destination) -> Free<F
     Free::new(Freed::Pieces(pieces, role), bytes, to)
 }
 
+/// A list whose stream may have passed its frees.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Question {
+    pub(crate) stream: Stream,
+    /// The fence that the last question left behind.
+    pub(crate) fence: Option<Fence>,
+    role: Role,
+    /// The placement's clock.
+    now: u64,
+}
+
+impl Question {
+    /// The same question, asked again now.
+    pub(crate) fn at(self, placement: &impl Placement) -> Self {
+        Self { now: placement.clock(), ..self }
+    }
+}
+
+/// What the device said of it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Answer {
+    /// It is idle, and gets no more work.
+    Finished,
+    Idle,
+    /// It is busy, but has passed the former fence, if any. This is the next.
+    Fenced(Fence),
+    /// It has passed nothing that we know of.
+    Unknown,
+}
+
 #[derive(Debug)]
 pub(crate) struct FreeLists {
     roles: Vec<Role>,
+    by_role: HashMap<Role, List, FixedState>,
+    closed: Vec<List>,
+    /// The stream that was looked up last, and its list.
+    last: (Stream, List),
+    /// The lists that have a stream, in the order in which they will be asked about. Each has the
+    /// fence, if any, that its [`Role::Fenced`] list waits for.
+    queue: VecDeque<(Role, Option<Fence>)>,
+    /// The lists of open captures.
+    scratch: Vec<List>,
     per_stream: bool,
+    /// The first stream that was served, and whether there has been another.
+    first: Option<Stream>,
+    several: bool,
     /// Whether a long-lived block would pin a shared region. Pages are too small for that to matter.
     separates_long_lived: bool,
-    /// Bytes in the lists of captures.
-    held: u64,
 }
 
 impl FreeLists {
     pub(crate) fn new(reuse: Reuse, separates_long_lived: bool) -> Self {
-        let per_stream = reuse == Reuse::SameStream;
-        let mut lists = Self { roles: Vec::new(), per_stream, separates_long_lived, held: 0 };
-        lists.roles = vec![lists.role(Stream::DEFAULT, false), Role::Spare];
+        let (roles, by_role, closed, queue, scratch, first, several) = Default::default();
+        let (last, per_stream) = ((Stream::DEFAULT, MAIN), reuse == Reuse::SameStream);
+        let mut lists = Self {
+            roles,
+            by_role,
+            closed,
+            last,
+            queue,
+            scratch,
+            per_stream,
+            first,
+            several,
+            separates_long_lived,
+        };
+        lists.open(lists.role(Stream::DEFAULT, false));
+        lists.open(Role::Spare);
         lists
     }
 
@@ -96,85 +165,174 @@ impl FreeLists {
         Role::Blocks { stream: self.per_stream.then_some(stream), long_lived }
     }
 
-    /// The list for blocks of `stream`.
+    /// The list for short-lived blocks of `stream`.
     #[inline]
-    pub(crate) fn of(&mut self, stream: Stream, long_lived: bool) -> List {
-        if stream == Stream::DEFAULT && !long_lived {
+    pub(crate) fn of(&mut self, stream: Stream) -> List {
+        if stream == Stream::DEFAULT {
             return MAIN;
         }
-        self.open(self.role(stream, long_lived))
+        if self.last.0 != stream {
+            self.last = (stream, self.open(self.role(stream, false)));
+        }
+        self.last.1
     }
 
-    fn find(&self, role: Role) -> Option<List> {
-        self.roles.iter().position(|&other| other == role).map(|list| list as List)
+    /// The list whose memory a block of `stream` may take. A graph may be launched on any stream,
+    /// so it gets nothing that earlier work on this one may touch.
+    pub(crate) fn serving(
+        &mut self,
+        stream: Stream,
+        long_lived: bool,
+        capture: Option<CaptureId>,
+    ) -> List {
+        match capture {
+            Some(_) if self.per_stream => SPARE,
+            _ => self.open(self.role(stream, long_lived)),
+        }
     }
 
     /// The list with this role, which is made if need be.
     pub(crate) fn open(&mut self, role: Role) -> List {
-        let list = self.find(role).or_else(|| self.find(Role::Closed)).unwrap_or_else(|| {
-            self.roles.push(role);
-            self.roles.len() as List - 1
-        });
+        if let Some(&list) = self.by_role.get(&role) {
+            return list;
+        }
+        let list = self.closed.pop().unwrap_or(self.roles.len() as List);
+        self.roles.resize(self.roles.len().max(list as usize + 1), role);
         self.roles[list as usize] = role;
+        self.by_role.insert(role, list);
+        match role {
+            Role::Blocks { stream: Some(_), .. } => self.queue.push_back((role, None)),
+            Role::Capture(..) => self.scratch.push(list),
+            _ => {}
+        }
         list
     }
 
-    /// Closes the list with this role, and returns what it held.
-    pub(crate) fn close(&mut self, placement: &mut impl Placement, role: Role) -> Vec<Piece> {
-        let Some(list) = self.find(role) else { return Vec::new() };
-        let pieces: Vec<_> = empty(placement, list).collect();
-        if let Role::Capture(_) = std::mem::replace(&mut self.roles[list as usize], Role::Closed) {
-            self.held -= pieces.iter().map(|piece| piece.size).sum::<u64>();
-        }
-        pieces
+    /// Closes a list, and returns what it held.
+    fn close(&mut self, placement: &mut impl Placement, list: List) -> Vec<Piece> {
+        self.by_role.remove(&std::mem::replace(&mut self.roles[list as usize], Role::Closed));
+        self.closed.push(list);
+        self.last = (Stream::DEFAULT, MAIN);
+        placement.empty(list, EVER)
     }
 
-    /// Takes what the capture on the wanted stream has freed, or else what the stream has.
-    pub(crate) fn take(
+    /// Closes the lists of a capture, and returns what they held.
+    pub(crate) fn end_capture(
         &mut self,
         placement: &mut impl Placement,
-        want: Want,
-        capture: Option<CaptureId>,
-    ) -> Option<Piece> {
-        if let Some(list) = capture.and_then(|capture| self.find(Role::Capture(capture)))
-            && let Some(piece) = placement.take(Want { list, ..want })
-        {
-            self.held -= piece.size;
-            return Some(piece);
-        }
-        placement.take(want)
+        capture: CaptureId,
+    ) -> Vec<Piece> {
+        let is_its = |role| matches!(role, Role::Capture(of, _) if of == capture);
+        let lists: Vec<_> =
+            self.scratch.extract_if(.., |list| is_its(self.roles[*list as usize])).collect();
+        lists.into_iter().flat_map(|list| self.close(placement, list)).collect()
     }
 
-    /// Where a freed block of `role` that waits for no stream can go at once, given the captures
-    /// that hold it. Only one that was made inside an open scope is reused there.
-    pub(crate) fn reuse_now(
-        &self,
-        role: Role,
-        captures: &[CaptureId],
-        made_inside: bool,
-    ) -> Option<Role> {
-        match *captures {
-            [] => Some(role),
-            [only] if made_inside => self.find(Role::Capture(only)).and(Some(Role::Capture(only))),
-            _ => None,
-        }
+    /// What a request on `stream`, whose blocks go to `list`, may draw on.
+    pub(crate) fn sources(
+        &mut self,
+        stream: Stream,
+        list: List,
+        capture: Option<CaptureId>,
+    ) -> Sources {
+        self.several |= self.per_stream && *self.first.get_or_insert(stream) != stream;
+        let spare = if list == SPARE { Sources::NONE } else { SPARE };
+        let cache = [list, self.fenced(list), spare];
+        let Some(capture) = capture else { return Sources { near: cache, ..Sources::of(list) } };
+        // What a graph takes from the cache is lost to it, so its own scratch goes first.
+        let [own, earlier] = [Some(stream), None].map(|on| self.open(Role::Capture(capture, on)));
+        Sources { near: [own, earlier, Sources::NONE], far: cache }
     }
 
     /// Frees pieces that wait for nothing but what their role implies.
     pub(crate) fn put(&mut self, placement: &mut impl Placement, pieces: &[Piece], role: Role) {
         let list = self.open(role);
-        let bytes: u64 = pieces.iter().map(|piece| placement.put(piece.slot, list)).sum();
-        if let Role::Capture(_) = role {
-            self.held += bytes;
+        pieces.iter().for_each(|piece| _ = placement.put(piece.slot, list));
+    }
+
+    /// Gives all spare memory to `list`, if no other stream has ever wanted any. Spare ranges merge
+    /// with nothing, so leaving them would fragment the pool.
+    pub(crate) fn adopt_spare(&self, placement: &mut impl Placement, list: List) {
+        if !self.several && placement.count(SPARE) > 0 {
+            self.adopt(placement, list);
         }
     }
 
-    /// Gives all spare memory to `list`. Spare ranges merge with nothing, so leaving them would
-    /// fragment the pool.
-    pub(crate) fn adopt_spare(&self, placement: &mut impl Placement, list: List) {
-        for piece in empty(placement, SPARE) {
-            placement.put(piece.slot, list);
+    /// Gives `list` all that its stream could borrow.
+    pub(crate) fn adopt(&self, placement: &mut impl Placement, list: List) {
+        for other in [self.fenced(list), SPARE] {
+            placement.empty(other, EVER).iter().for_each(|p| _ = placement.put(p.slot, list));
         }
+    }
+
+    fn fenced(&self, list: List) -> List {
+        let role = self.roles[list as usize].fenced().filter(|_| self.several);
+        role.and_then(|role| self.by_role.get(&role).copied()).unwrap_or(Sources::NONE)
+    }
+
+    /// Whether it has served more than one stream, of those that it must keep apart.
+    pub(crate) fn has_several(&self) -> bool {
+        self.several
+    }
+
+    /// How many lists there are to ask about.
+    pub(crate) fn questions(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// The list that has gone longest without a question, unless it is that of `own`.
+    pub(crate) fn ask(
+        &mut self,
+        placement: &impl Placement,
+        own: Option<Stream>,
+    ) -> Option<Question> {
+        self.queue.rotate_left(self.queue.len().min(1));
+        let &(role @ Role::Blocks { stream, .. }, fence) = self.queue.back()? else { return None };
+        // Other lists are asked about even when they are empty, so that they close.
+        let is_moot =
+            role == self.roles[MAIN as usize] && fence.is_none() && placement.count(MAIN) == 0;
+        let stream = stream.filter(|_| stream != own && !is_moot)?;
+        Some(Question { stream, fence, role, now: placement.clock() })
+    }
+
+    /// Makes spare what the stream has passed. Returns whether the list has closed.
+    pub(crate) fn hear(
+        &mut self,
+        placement: &mut impl Front,
+        asked: Question,
+        answer: Answer,
+    ) -> bool {
+        // It is not there if another thread has heard of it since.
+        let place = self.queue.iter().rposition(|&entry| entry == (asked.role, asked.fence));
+        let (Some(place), Some(fenced)) = (place, asked.role.fenced()) else { return false };
+        let (list, is_unchanged) = (self.open(asked.role), placement.clock() == asked.now);
+        let (time, fence) = match answer {
+            Answer::Finished => (EVER, None),
+            Answer::Idle => (asked.now, None),
+            Answer::Fenced(fence) => (asked.now, Some(fence)),
+            Answer::Unknown => return false,
+        };
+        self.queue[place].1 = fence;
+        let mut pieces = placement.empty(list, time);
+        let is_done = fence.is_none() && (is_unchanged || time == EVER);
+        if is_done {
+            placement.note_idle(list);
+        }
+        // A list that was used since the last question keeps its number, by which a plan knows it.
+        let is_unused = time == EVER || is_done && pieces.is_empty();
+        let closes = is_unused && list != MAIN && placement.count(list) == 0;
+        if closes {
+            self.queue.remove(place);
+            pieces.extend(self.close(placement, list));
+        }
+        if let Some(&passed) = self.by_role.get(&fenced) {
+            let passed = self.close(placement, passed);
+            self.put(placement, &passed, Role::Spare);
+        }
+        if !pieces.is_empty() {
+            self.put(placement, &pieces, if fence.is_some() { fenced } else { Role::Spare });
+        }
+        closes
     }
 
     /// Takes pieces out of the cached lists whose stream `chosen` accepts.
@@ -193,7 +351,9 @@ impl FreeLists {
         let stocked: Vec<_> = self.cached().filter(|&list| placement.count(list) > 0).collect();
         let lists = if stocked.len() < least { Vec::new() } else { stocked };
         self.by_stream(
-            lists.into_iter().flat_map(|list| placement.withdraw(Pick::All, &|l| l == list)),
+            lists
+                .into_iter()
+                .flat_map(|list| placement.empty(list, EVER).into_iter().map(move |p| (p, list))),
         )
     }
 
@@ -205,22 +365,17 @@ impl FreeLists {
         all
     }
 
-    /// The lists that may close when their stream has finished.
-    pub(crate) fn closable(&self) -> Vec<(Role, Stream)> {
-        let lists = (0..).zip(&self.roles).filter(|&(list, _)| list != MAIN);
-        lists.filter_map(|(list, &role)| Some((role, self.stream(list)?))).collect()
-    }
-
     /// The stream whose queued work may still touch the memory of a cached list.
     pub(crate) fn stream(&self, list: List) -> Option<Stream> {
         match self.roles.get(list as usize) {
             Some(&Role::Blocks { stream, .. }) => stream,
+            Some(&Role::Fenced { stream, .. }) => Some(stream),
             _ => None,
         }
     }
 
     pub(crate) fn is_cached(&self, list: List) -> bool {
-        matches!(self.roles.get(list as usize), Some(Role::Blocks { .. } | Role::Spare))
+        !matches!(self.roles.get(list as usize), None | Some(Role::Capture(..) | Role::Closed))
     }
 
     fn cached(&self) -> impl Iterator<Item = List> {
@@ -241,13 +396,9 @@ impl FreeLists {
     }
 
     /// Bytes in the lists of captures.
-    pub(crate) fn held(&self) -> u64 {
-        self.held
+    pub(crate) fn held(&self, placement: &impl Placement) -> u64 {
+        self.scratch.iter().map(|&list| placement.bytes(list)).sum()
     }
-}
-
-fn empty<P: Placement>(placement: &mut P, list: List) -> impl Iterator<Item = Piece> + use<P> {
-    placement.withdraw(Pick::All, &|other| other == list).into_iter().map(|(piece, _)| piece)
 }
 
 #[cfg(test)]
@@ -255,7 +406,7 @@ mod tests {
     use millpond_alloc_core::{Facts, MemoryKind};
 
     use super::*;
-    use crate::piece::Area;
+    use crate::piece::{Area, Want};
     use crate::placement::{BestFit, Claim, Site};
 
     const WANT: Want = Want { size: 256, align: 1, list: MAIN };
@@ -287,10 +438,28 @@ mod tests {
     fn a_captures_list_serves_only_that_capture_and_is_never_withdrawn() {
         let ((mut fit, pieces), mut lists) = (taken(2), FreeLists::new(Reuse::SameStream, false));
         let capture = CaptureId::unique();
-        lists.put(&mut fit, &pieces, Role::Capture(capture));
-        assert!(lists.take(&mut fit, WANT, None).is_none() && lists.gather(&mut fit, 0).is_empty());
-        assert!(lists.take(&mut fit, WANT, Some(capture)).is_some());
-        assert_eq!((lists.held(), lists.close(&mut fit, Role::Capture(capture)).len()), (256, 1));
-        assert_eq!((lists.held(), lists.reuse_now(Role::Spare, &[capture], true)), (0, None));
+        lists.put(&mut fit, &pieces, Role::Capture(capture, None));
+        let [outside, inside] =
+            [None, Some(capture)].map(|on| lists.sources(Stream::DEFAULT, MAIN, on));
+        assert!(fit.borrow(WANT, outside).is_none() && lists.gather(&mut fit, 0).is_empty());
+        assert!(fit.borrow(WANT, inside).is_some());
+        assert_eq!((lists.held(&fit), lists.end_capture(&mut fit, capture).len()), (256, 1));
+    }
+
+    #[test]
+    fn only_what_was_freed_before_a_question_becomes_spare() {
+        let ((mut fit, pieces), mut lists) = (taken(3), FreeLists::new(Reuse::SameStream, false));
+        let (stream, own) = (Stream::new(5), Some(Stream::DEFAULT));
+        let [first, second] = [1, 2].map(|number| Answer::Fenced(Fence::new(stream, number)));
+        let answers = [first, second, Answer::Idle];
+        lists.put(&mut fit, &pieces[..1], lists.role(stream, false));
+        for (index, answer) in answers.into_iter().enumerate() {
+            let asked = (0..2).find_map(|_| lists.ask(&fit, own)).unwrap();
+            if index != 1 {
+                lists.put(&mut fit, &pieces[1 + index / 2..][..1], lists.role(stream, false));
+            }
+            assert!(!lists.hear(&mut fit, asked, answer));
+            assert_eq!(fit.count(SPARE), index as u64);
+        }
     }
 }

@@ -56,6 +56,9 @@ pub(crate) trait Front: Placement {
         false
     }
 
+    /// Hears that the stream of `list` has been idle at some time since the clock last moved.
+    fn note_idle(&mut self, _: List) {}
+
     /// Adds what this thread did to the pool's counts, which keeps one thread's peak exact.
     fn on_lock(_: Locked<'_, Self>) {}
 

@@ -35,6 +35,34 @@ pub(crate) struct Want {
     pub(crate) list: List,
 }
 
+/// The lists that a request may draw on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sources {
+    /// Its own come first.
+    pub(crate) near: [List; 3],
+    /// These should give no more than the near ones leave lacking, even with a stitch.
+    pub(crate) far: [List; 3],
+}
+
+impl Sources {
+    /// Fills a place that names no list.
+    pub(crate) const NONE: List = List::MAX / 2;
+
+    /// `list` and the spare one, which are equally good.
+    pub(crate) fn of(list: List) -> Self {
+        Self { near: [list, Self::NONE, SPARE], far: [Self::NONE; 3] }
+    }
+
+    pub(crate) fn has_far(self) -> bool {
+        self.far[0] != Self::NONE
+    }
+
+    pub(crate) fn all(self) -> [List; 6] {
+        let ([a, b, c], [d, e, f]) = (self.near, self.far);
+        [a, b, c, d, e, f]
+    }
+}
+
 /// A new region's place and extent.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Area {

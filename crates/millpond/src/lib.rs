@@ -55,8 +55,8 @@ pub use device::Device;
 pub use half;
 pub use millpond_alloc_core::{
     AllocGuard, Allocator, Backend, Block, Bytes, Capture, DType, Debugging, Direct, Element,
-    Error, Fence, Label, NullDevice, OutOfMemory, PagingMode, Quantized, Request, Result,
-    SIMD_ALIGN, Stats, Stream, ToAllocator, ToBackend, Tracking, null, shape_len,
+    Error, Fence, GraphGroup, Label, NullDevice, OutOfMemory, PagingMode, Quantized, Request,
+    Result, SIMD_ALIGN, Stats, Stream, ToAllocator, ToBackend, Tracking, null, shape_len,
 };
 pub use millpond_alloc_pool::{Policy, Pool, PoolBuilder};
 #[cfg(feature = "trace")]

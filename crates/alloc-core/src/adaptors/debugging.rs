@@ -314,6 +314,13 @@ unsafe impl Allocator for Debugging {
         Ok(capture)
     }
 
+    unsafe fn resume_capture(&self, capture: CaptureId, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.upstream.resume_capture(capture, stream) }?;
+        lock(&self.state).recording.push(capture);
+        Ok(())
+    }
+
     unsafe fn end_capture(&self, capture: CaptureId) {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.upstream.end_capture(capture) };

@@ -39,13 +39,15 @@ pub struct Free<T> {
     pub fences: Vec<Fence>,
     /// Captures that hold it.
     pub captures: Vec<CaptureId>,
+    /// Whether it was made in the capture that holds it, whose later graphs may then reuse it.
+    pub is_scratch: bool,
 }
 
 impl<T> Free<T> {
     /// Memory that waits for nothing.
     pub fn new(item: T, bytes: u64, destination: Destination) -> Self {
         let (streams, fences, captures) = Default::default();
-        Self { item, bytes, destination, streams, fences, captures }
+        Self { item, bytes, destination, streams, fences, captures, is_scratch: false }
     }
 }
 
@@ -129,6 +131,11 @@ impl<T> Deferred<T> {
     /// Bytes on their way to the device.
     pub fn leaving(&self) -> u64 {
         lock(&self.queue).bytes[Destination::Device as usize]
+    }
+
+    /// Whether any bytes are on their way to the cache.
+    pub fn is_returning(&self) -> bool {
+        lock(&self.queue).bytes[Destination::Cache as usize] > 0
     }
 
     /// Adds its bytes to `pending` and `held`.
@@ -271,10 +278,52 @@ impl<T> Deferred<T> {
 
     /// Opens a capture's scope, unless `stream` is in one.
     pub fn begin_capture(&self, stream: Stream) -> Result<CaptureId> {
-        self.change(|queue| queue.captures.begin(stream))
+        let capture = CaptureId::unique();
+        self.resume_capture(capture, stream).map(|()| capture)
     }
 
-    /// Closes a capture's scope, and returns its stream if it was open.
+    /// Opens a further scope of a capture.
+    pub fn resume_capture(&self, capture: CaptureId, stream: Stream) -> Result<()> {
+        self.change(|queue| queue.captures.open(capture, stream))
+    }
+
+    /// Whether a scope of `capture` is open.
+    pub fn is_open(&self, capture: CaptureId) -> bool {
+        lock(&self.queue).captures.is_open(capture)
+    }
+
+    /// Brings `stream` into the scope that it has forked from, if any. The caller holds no lock.
+    #[inline]
+    pub fn notice_fork(&self, stream: Stream, backend: &dyn Backend) {
+        if !self.can_release() && self.capture_on(stream).is_none() {
+            let origins = lock(&self.queue).captures.origins();
+            if let Some((capture, _)) =
+                origins.into_iter().find(|scope| backend.is_forked(stream, scope.1))
+            {
+                let captures = &mut lock(&self.queue).captures;
+                // It can only fail if another thread has just put the stream in a scope.
+                let _ = captures.is_open(capture).then(|| captures.open(capture, stream));
+            }
+        }
+    }
+
+    /// Waits, if waits are allowed, until no stream can touch the scratch that an ended capture
+    /// holds. The caller holds no lock.
+    pub fn wait_for_scratch(&self, capture: CaptureId, backend: &dyn Backend) -> Result<()> {
+        if self.can_release() {
+            let (count, streams) = lock(&self.queue).captures.scratch_streams(capture);
+            streams.into_iter().try_for_each(|stream| backend.synchronize(stream))?;
+            lock(&self.queue).captures.scratch_passed(capture, count);
+        }
+        Ok(())
+    }
+
+    /// Takes out the scratch of `capture` that no stream can touch.
+    pub fn take_scratch(&self, capture: CaptureId) -> Vec<T> {
+        lock(&self.queue).captures.take_scratch(capture)
+    }
+
+    /// Closes a capture's scopes, and returns the first one's stream if any was open.
     pub fn end_capture(&self, capture: CaptureId) -> Option<Stream> {
         self.change(|queue| queue.captures.end(capture))
     }

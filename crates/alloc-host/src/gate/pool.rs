@@ -25,8 +25,8 @@ macro_rules! inside {
             self.0.$name($($argument),*)
         }
     )*};
-    ($(unsafe fn $name:ident($($argument:ident: $type:ty),*);)*) => {$(
-        unsafe fn $name(&self, $($argument: $type),*) {
+    ($(unsafe fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
+        unsafe fn $name(&self, $($argument: $type),*) $(-> $output)? {
             let _inside = super::enter();
             // SAFETY: the caller's promise is passed on.
             unsafe { self.0.$name($($argument),*) }
@@ -69,6 +69,7 @@ unsafe impl Allocator for Gated {
     }
 
     inside! {
+        unsafe fn resume_capture(capture: CaptureId, stream: Stream) -> Result<()>;
         unsafe fn end_capture(capture: CaptureId);
         unsafe fn release_capture(capture: CaptureId, streams: &[Stream]);
     }

@@ -7,11 +7,14 @@ use super::supply::Tries;
 use super::{Engine, State};
 use crate::attempt::Attempt;
 use crate::blocks::{Backing, check_growth, flag, no_space_after};
-use crate::free_lists::{Freed, free_of};
+use crate::free_lists::{Freed, Role, free_of};
 use crate::front::Front;
 use crate::memory::Fresh;
-use crate::piece::{Piece, SPARE, Slot, Want};
+use crate::piece::{Piece, Slot, Sources, Want};
 use crate::placement::{Claim, Site};
+
+/// Smaller requests take spare memory without asking whether their stream's own has come back.
+const WORTH_A_POLL: u64 = 2 << 20;
 
 /// Plain blocks, which have nothing but a size and a stream. The default stream gets an inlined
 /// copy of each path, in which its list is a constant.
@@ -34,7 +37,7 @@ impl<P: Front> Engine<P> {
         let state = &mut *guard;
         if self.deferred.can_release() {
             let size = state.placement.round(request.size);
-            let want = Want { size, align: 1, list: state.lists.of(stream, false) };
+            let want = Want { size, align: 1, list: state.lists.of(stream) };
             if let Some(piece) =
                 state.placement.hit((&self.caches, &mut state.blocks), want, stream)
             {
@@ -63,7 +66,7 @@ impl<P: Front> Engine<P> {
     fn free_on(&self, stream: Stream, mut block: Block, slot: Slot) {
         let mut guard = self.state();
         let State { placement, lists, blocks, .. } = &mut *guard;
-        let list = lists.of(stream, false);
+        let list = lists.of(stream);
         if P::KEEPS_BLOCKS && self.deferred.can_release() {
             let Some(refused) = placement.offer((&self.caches, blocks), block, slot, list) else {
                 return;
@@ -113,24 +116,29 @@ impl<P: Front> Engine<P> {
                 .map(|()| (Block::empty(align, request.stream), Fresh::new()));
         }
         let align = if align > facts.alignment { align } else { 1 };
+        self.deferred.notice_fork(request.stream, &**self.backend());
         let mut tries = Tries::default();
         let (block, hit) = match self.take_cached(request, align)? {
             Some(block) => (block, true),
             None => self.retry(request.size, |device, gathered| {
-                let mut guard = self.state();
-                let state = &mut *guard;
-                let (want, cached) = self.take(state, request, align)?;
-                let apart = state.lists.sets_apart(request);
-                let spare = || state.placement.take(Want { list: SPARE, ..want });
-                let cached = cached.or_else(|| (!apart || gathered).then(spare)?);
-                drop(guard);
-                let supplied = self.supply(device, want, cached, &mut tries)?;
+                let mut state = self.state();
+                let (want, from, mut cached) = self.take(&mut state, request, align)?;
+                if cached.is_none()
+                    && (gathered || from.has_far() || !state.lists.sets_apart(request))
+                {
+                    cached = state.placement.borrow(want, from);
+                }
+                if cached.is_none() && tries.stitch_failed {
+                    cached = from
+                        .far
+                        .into_iter()
+                        .find_map(|list| state.placement.take(Want { list, ..want }));
+                }
+                drop(state);
+                let supplied = self.supply(device, (want, from), cached, &mut tries)?;
                 Ok(supplied.map(|piece| {
                     let state = &mut *self.state();
                     state.blocks.counters.misses += u64::from(cached.is_none());
-                    if P::SPLITS && !apart {
-                        state.lists.adopt_spare(&mut state.placement, want.list);
-                    }
                     (self.hand_out(state, piece, want, request), cached.is_some())
                 }))
             })?,
@@ -149,11 +157,16 @@ impl<P: Front> Engine<P> {
         }
         let mut guard = self.state();
         let state = &mut *guard;
-        let (want, piece) = self.take(state, request, align)?;
+        let (want, from, mut piece) = self.take(state, request, align)?;
+        // A stream's own blocks that wait for a fence come before what others could use.
+        let may_borrow = want.size < WORTH_A_POLL || !self.deferred.is_returning();
+        if piece.is_none() && may_borrow && !state.lists.sets_apart(request) {
+            piece = state.placement.borrow(want, from);
+        }
         if let Some(piece) = piece {
             return Ok(Some(self.hand_out(state, piece, want, request)));
         }
-        let list = state.lists.of(request.stream, false);
+        let list = state.lists.of(request.stream);
         if state.placement.missed((&self.caches, &mut state.blocks), list) {
             drop(guard);
             (self.on_start)(self);
@@ -161,18 +174,24 @@ impl<P: Front> Engine<P> {
         Ok(None)
     }
 
-    /// The list is looked up afresh under each hold of the lock, since lists come and go.
+    /// Tries the request's first list. Lists come and go, so they are looked up afresh under each
+    /// hold of the lock.
     fn take(
         &self,
         state: &mut State<P>,
         request: &Request,
         align: u64,
-    ) -> Result<(Want, Option<Piece>)> {
+    ) -> Result<(Want, Sources, Option<Piece>)> {
         self.check_thawed()?;
         let State { placement, lists, .. } = state;
-        let list = lists.of(request.stream, lists.sets_apart(request));
+        let capture = self.deferred.capture_on(request.stream);
+        let list = match lists.sets_apart(request) {
+            false if capture.is_none() => lists.of(request.stream),
+            apart => lists.serving(request.stream, apart, capture),
+        };
         let want = Want { size: placement.round(request.size), align, list };
-        Ok((want, lists.take(placement, want, self.deferred.capture_on(request.stream))))
+        let from = lists.sources(request.stream, list, capture);
+        Ok((want, from, if from.has_far() { None } else { placement.take(want) }))
     }
 
     fn check_thawed(&self) -> Result<()> {
@@ -180,8 +199,13 @@ impl<P: Front> Engine<P> {
     }
 
     fn hand_out(&self, state: &mut State<P>, piece: Piece, want: Want, request: &Request) -> Block {
-        state.placement.served(piece, want);
         let capture = self.deferred.capture_on(request.stream);
+        if capture.is_none() {
+            if P::SPLITS && !state.lists.sets_apart(request) {
+                state.lists.adopt_spare(&mut state.placement, want.list);
+            }
+            state.placement.served(piece, want);
+        }
         let flags = u64::from(capture.is_some()) * flag::MADE_IN_CAPTURE
             + u64::from(state.lists.sets_apart(request)) * flag::LONG_LIVED
             + u64::from(P::KEEPS_BLOCKS && want.align > 1) * flag::OVER_ALIGNED;
@@ -219,14 +243,24 @@ impl<P: Front> Engine<P> {
             Backing::Piece(slot) => {
                 let (piece, role) =
                     (placement.piece(slot), lists.role(own, token & flag::LONG_LIVED != 0));
-                let reuse = lists.reuse_now(role, &captures, token & flag::MADE_IN_CAPTURE != 0);
+                let made_inside = token & flag::MADE_IN_CAPTURE != 0;
+                let reuse = match captures[..] {
+                    [] => Some(role),
+                    [only] if made_inside && self.deferred.capture_on(own) == Some(only) => {
+                        Some(Role::Capture(only, Some(own)))
+                    }
+                    _ => None,
+                };
                 if let Some(role) = reuse.filter(|_| streams.is_empty() && fences.is_empty()) {
                     lists.put(placement, &[piece], role);
                     blocks.take_back(block, token, piece.size);
                     drop(guard);
                     return self.evict_if_needed();
                 }
-                free_of(vec![piece], role, Destination::Cache)
+                // The next graph of its group may be launched on any stream.
+                let is_scratch = made_inside && self.settings.facts.reuse == Reuse::SameStream;
+                streams.extend(is_scratch.then_some(own));
+                Free { is_scratch, ..free_of(vec![piece], role, Destination::Cache) }
             }
         };
         blocks.take_back(block, token, free.bytes);
@@ -245,6 +279,7 @@ impl<P: Front> Engine<P> {
                 request.stream,
             ));
         };
+        self.deferred.notice_fork(request.stream, &**self.backend());
         let mut block = self.retry(request.size, |device, _| {
             self.check_thawed()?;
             let range = device.reserve_growable(span)?;
@@ -287,7 +322,9 @@ impl<P: Front> Engine<P> {
                     }
                     let State { placement, blocks, .. } = &mut *state;
                     placement.flush(&self.caches, blocks, Some(PlanExit::OtherUse));
-                    let list = state.lists.of(block.stream(), token & flag::LONG_LIVED != 0);
+                    let State { lists, .. } = &mut *state;
+                    let (stream, apart) = (block.stream(), token & flag::LONG_LIVED != 0);
+                    let list = lists.serving(stream, apart, self.deferred.capture_on(stream));
                     let want = Want { size: state.placement.round(size) - held, align: 1, list };
                     let Claim::Pages(window) = state.placement.claim(want, Site::After(slot))
                     else {

@@ -9,20 +9,21 @@ mod blocks;
 mod planning;
 mod release;
 mod retry;
+mod streams;
 mod supply;
 
 use std::fmt;
 use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
-use millpond_alloc_core::internal::{Deferred, Destination, Free, events};
+use millpond_alloc_core::internal::{Deferred, events};
 use millpond_alloc_core::{
     Allocator, Backend, Block, CaptureId, Error, ForeignBlock, PagingMode, PlanExit, Request,
     Result, Reuse, Snapshot, Stats, Stream,
 };
 
 use crate::blocks::{Blocks, flag};
-use crate::free_lists::{FreeLists, Freed, Role, free_of};
+use crate::free_lists::{FreeLists, Freed};
 use crate::front::Front;
 use crate::lock::{Guard, Lock};
 use crate::memory::Memory;
@@ -76,7 +77,7 @@ impl<P: Front> Engine<P> {
         let mut stats = state.blocks.counters.stats();
         self.memory.report(&mut stats);
         self.deferred.report(&mut stats);
-        stats.held += state.lists.held();
+        stats.held += state.lists.held(&state.placement);
         stats.max_cached = state.max_cached;
         stats.with_rest_cached()
     }
@@ -135,6 +136,7 @@ unsafe impl<P: Front> Allocator for Engine<P> {
         if block.location().is_some() {
             block.token(self.settings.owner).ok_or(Error::ForeignBlock)?;
             block.note_stream(stream, &**self.backend());
+            self.deferred.notice_fork(stream, &**self.backend());
             self.deferred.join_capture(block, stream);
         }
         Ok(())
@@ -209,32 +211,16 @@ unsafe impl<P: Front> Allocator for Engine<P> {
     }
 
     fn begin_capture(&self, stream: Stream) -> Result<CaptureId> {
-        let _flush = self.flush(Some(PlanExit::OtherUse));
-        // Nothing can be waited for inside the scope, so other streams' memory is made usable now.
-        if self.settings.facts.reuse == Reuse::SameStream {
-            self.drain()?;
-            self.gather(1);
-        }
-        self.drain()?;
-        let _device = self.memory.lock()?;
-        let State { placement, lists, blocks, .. } = &mut *self.state();
-        let capture = self.deferred.begin_capture(stream)?;
-        placement.flush(&self.caches, blocks, Some(PlanExit::OtherUse));
-        lists.open(Role::Capture(capture));
-        Ok(capture)
+        let capture = CaptureId::unique();
+        self.open_scope(capture, stream).map(|()| capture)
+    }
+
+    unsafe fn resume_capture(&self, capture: CaptureId, stream: Stream) -> Result<()> {
+        self.open_scope(capture, stream)
     }
 
     unsafe fn end_capture(&self, capture: CaptureId) {
-        let mut guard = self.state();
-        let State { placement, lists, .. } = &mut *guard;
-        let Some(stream) = self.deferred.end_capture(capture) else { return };
-        let inside = lists.close(placement, Role::Capture(capture));
-        if !inside.is_empty() {
-            let free = free_of(inside, lists.role(stream, false), Destination::Cache);
-            self.deferred.push(Free { captures: vec![capture], ..free });
-        }
-        drop(guard);
-        self.catch_up();
+        self.close_scopes(capture);
     }
 
     unsafe fn release_capture(&self, capture: CaptureId, streams: &[Stream]) {
@@ -246,6 +232,8 @@ unsafe impl<P: Front> Allocator for Engine<P> {
 
     fn end_step(&self) {
         (self.on_step)(self);
+        // Little is live now, so a question asked here frees the most.
+        self.share_all();
     }
 
     fn snapshot(&self) -> Result<Snapshot> {

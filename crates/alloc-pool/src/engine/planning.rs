@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use millpond_alloc_core::{Allocator, Result};
-use millpond_alloc_plan::Plan;
+use millpond_alloc_plan::{Plan, Step};
 
 use super::supply::Tries;
 use super::{Engine, Settings, State};
 use crate::attempt::Attempt;
-use crate::piece::{SPARE, Want};
+use crate::piece::{Sources, Want};
 use crate::placement::Placement;
 use crate::planner::{Next, Planner, Start, solve};
 
@@ -24,12 +24,24 @@ impl Engine<Planner> {
     }
 
     fn plan_next_step(&self) {
-        let next = self.state().placement.end_step();
+        let mut state = self.state();
+        let next = state.placement.end_step();
+        if matches!(next, Next::Nothing) {
+            drop(state);
+            return self.evict_if_needed();
+        }
+        let State { placement, lists, .. } = &mut *state;
+        if lists.has_several() && lists.stream(placement.list()).is_some() {
+            lists.adopt(placement, placement.list());
+        }
+        let could_pay = |step: &Step| state.placement.could_pay(step, &self.totals(&state));
+        let is_worth_solving = matches!(&next, Next::Solve(step) if could_pay(step));
+        drop(state);
         if let Next::Solve(step) = &next {
-            let plan = solve(step, &self.settings.facts);
+            let plan = is_worth_solving.then(|| solve(step, &self.settings.facts)).flatten();
             self.state().placement.replace_plan(plan);
         }
-        if matches!(next, Next::Nothing) { self.evict_if_needed() } else { self.start_plan() }
+        self.start_plan();
     }
 
     /// A plan is only ever a help. Whatever keeps it from its memory will be reported to a
@@ -70,16 +82,17 @@ impl Engine<Planner> {
 
     /// Does nothing once the plan has failed to get an arena, or has lost those that it had.
     fn take_arena(&self, index: usize, want: Want) -> Result<()> {
-        let mut tries = Tries::default();
+        let (from, mut tries) = (Sources::of(want.list), Tries::default());
+        tries.is_arena = true;
         self.try_each_step(&mut |device, _| {
             let mut guard = self.state();
             let State { placement: planner, lists, .. } = &mut *guard;
             if planner.arena_count() != index || !lists.is_cached(want.list) || self.is_frozen() {
                 return Ok(Attempt::Hopeless);
             }
-            let cached = planner.take(want).or_else(|| planner.take(Want { list: SPARE, ..want }));
+            let cached = planner.take(want).or_else(|| planner.borrow(want, from));
             drop(guard);
-            let arena = self.supply(device, want, cached, &mut tries)?;
+            let arena = self.supply(device, (want, from), cached, &mut tries)?;
             // Under the guard, so that `verify` and requests that run short always find it.
             Ok(arena.map(|arena| self.state().placement.add_arena(arena)))
         })

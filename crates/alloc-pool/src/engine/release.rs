@@ -4,7 +4,7 @@ use millpond_alloc_core::internal::{Destination, contain};
 use millpond_alloc_core::{Allocator, Error, PagingMode, PlanExit, Result, Stream};
 
 use super::{Engine, State};
-use crate::free_lists::{Freed, Role, Withdrawn};
+use crate::free_lists::{Freed, Withdrawn};
 use crate::front::{Flush, Front};
 use crate::memory::DeviceGuard;
 use crate::piece::{List, Piece, RegionIndex, SPARE};
@@ -101,20 +101,7 @@ impl<P: Front> Engine<P> {
     /// Delivers the deferred frees that wait for nothing more.
     pub(super) fn collect(&self) -> Result<DeviceGuard<'_>> {
         let mut device = self.memory.lock()?;
-        let mut state = self.state();
-        self.take_back(&mut state);
-        let closable = state.lists.closable();
-        drop(state);
-        // A finished stream will never reuse its cache, and no longer endangers it.
-        for (role, _) in
-            closable.into_iter().filter(|&(_, stream)| self.backend().is_finished(stream))
-        {
-            // A thread's cache must not come back to a list that has another use by then.
-            let _flush = self.flush(None);
-            let State { placement, lists, .. } = &mut *self.state();
-            let pieces = lists.close(placement, role);
-            lists.put(placement, &pieces, Role::Spare);
-        }
+        self.take_back(&mut self.state());
         let retried = if self.deferred.can_release() { device.retry() } else { Ok(()) };
         retried.and(self.release_ready(&mut device)).map(|()| device)
     }
@@ -133,8 +120,7 @@ impl<P: Front> Engine<P> {
             for piece in pieces {
                 // SAFETY: it is idle, and its fences have passed.
                 unsafe {
-                    result = result.and(device.decommit(piece));
-                    self.forget(device, piece);
+                    result = result.and(device.decommit(piece)).and(self.forget(device, piece));
                 }
             }
         }
@@ -145,10 +131,10 @@ impl<P: Front> Engine<P> {
     ///
     /// # Safety
     /// The piece is idle and has no pages, and nothing will touch it.
-    pub(super) unsafe fn forget(&self, device: &mut DeviceGuard<'_>, piece: Piece) {
+    pub(super) unsafe fn forget(&self, device: &mut DeviceGuard<'_>, piece: Piece) -> Result<()> {
         let emptied = self.state().placement.forget(piece.slot);
-        // SAFETY: the caller vouches for its last piece. With no pages left, nothing can fail.
-        emptied.map(|region| unsafe { self.release_region(device, region) });
+        // SAFETY: the caller vouches for its last piece.
+        emptied.map_or(Ok(()), |region| unsafe { self.release_region(device, region) })
     }
 
     /// # Safety
@@ -237,6 +223,8 @@ impl<P: Front> Engine<P> {
 
     pub(super) fn release_all(&self) -> Result<()> {
         self.drain()?;
+        // Streams that are idle need no wait.
+        self.share(None, u64::MAX)?;
         self.gather(2);
         self.drain()?;
         let mut state = self.state();

@@ -1,6 +1,7 @@
 //! The out-of-memory retry: what is tried, in this order, before a request fails.
 //!
-//! 1. Take back the blocks whose fences have passed.
+//! 1. Take back the blocks whose fences have passed, and the idle memory of other streams that
+//!    have passed its free.
 //! 2. Release or move idle memory, with that of threads' caches and of a plan.
 //! 3. Wait for as few fences as will do.
 //! 4. Gather the free ranges of all streams, so that they merge.
@@ -85,6 +86,7 @@ impl<P: Front> Engine<P> {
             match outcome {
                 Attempt::Done(value) => return Ok(Some(value)),
                 Attempt::Again(None) => {}
+                Attempt::Ask(own, bytes) => self.share(own, bytes)?,
                 Attempt::Again(stream) => {
                     self.deferred.wait_for_streams(backend, |s| Some(s) == stream)?
                 }

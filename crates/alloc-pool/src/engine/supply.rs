@@ -8,7 +8,7 @@ use crate::attempt::Attempt;
 use crate::free_lists::{Freed, Role};
 use crate::front::Front;
 use crate::memory::{DeviceGuard, Fresh};
-use crate::piece::{Area, Piece, RegionIndex, Want};
+use crate::piece::{Area, Piece, RegionIndex, Sources, Want};
 use crate::placement::{Claim, Pick, Site, Window};
 
 /// Slots have 32 bits, and each block can leave a free node and a gap beside it.
@@ -17,13 +17,19 @@ const MAX_BLOCKS: u64 = 1 << 30;
 /// A pool stitches rather than reserve more than its live bytes and this fraction of them.
 const SLACK: u64 = 200;
 
+/// Past this fraction, it leaves its plan rather than grow.
+const PLAN_SLACK: u64 = 100;
+
 /// What one request has been through, from try to try.
 #[derive(Default)]
 pub(super) struct Tries {
     /// The bytes of its piece that the last try got from the device.
     pub(super) fresh: Fresh,
+    /// Whether it is for a plan, which then does not give way to it.
+    pub(super) is_arena: bool,
+    asked: bool,
     shed: bool,
-    stitch_failed: bool,
+    pub(super) stitch_failed: bool,
     refused: bool,
 }
 
@@ -42,7 +48,7 @@ impl<P: Front> Engine<P> {
     pub(super) fn supply(
         &self,
         device: &mut DeviceGuard<'_>,
-        want: Want,
+        (want, from): (Want, Sources),
         cached: Option<Piece>,
         tries: &mut Tries,
     ) -> Result<Attempt<Piece>> {
@@ -53,9 +59,25 @@ impl<P: Front> Engine<P> {
             return Ok(Attempt::Hopeless);
         }
         let mut state = self.state();
-        let headroom =
-            if tries.stitch_failed { u64::MAX } else { self.headroom(&state, want.size) };
-        let claim = state.placement.claim(want, Site::Anywhere { headroom });
+        let Stats { live, peak_live, reserved, .. } =
+            if P::SPLITS { self.totals(&state) } else { Stats::default() };
+        let (needed, grown) = (peak_live.max(live + want.size), reserved + want.size);
+        // A plan's idle memory must not cost the pool more than it could have saved.
+        let is_dear =
+            grown > needed + needed / PLAN_SLACK && self.memory.paging() == PagingMode::Stitch;
+        if is_dear && !tries.is_arena && state.placement.relax(grown) {
+            return Ok(Attempt::Again(None));
+        } else if !std::mem::replace(&mut tries.asked, true) && state.lists.has_several() {
+            return Ok(Attempt::Ask(state.lists.stream(want.list), want.size));
+        }
+        let headroom = if tries.stitch_failed || !P::SPLITS {
+            u64::MAX
+        } else if from.has_far() {
+            0
+        } else {
+            (needed + needed / SLACK).saturating_sub(reserved).min(self.memory.room())
+        };
+        let claim = state.placement.claim(want, Site::Anywhere { from, headroom });
         if P::SPLITS
             && matches!(claim, Claim::Region(_))
             && !std::mem::replace(&mut tries.shed, true)
@@ -76,16 +98,6 @@ impl<P: Front> Engine<P> {
         state.lists.separate_long_lived();
         drop(state);
         self.fulfil(device, want, self.admit(device, area, want), tries)
-    }
-
-    /// How far the pool may grow for `size` more bytes before it should stitch.
-    fn headroom(&self, state: &State<P>, size: u64) -> u64 {
-        if !P::SPLITS {
-            return u64::MAX;
-        }
-        let Stats { live, peak_live, reserved, .. } = self.totals(state);
-        let needed = peak_live.max(live + size);
-        (needed + needed / SLACK).saturating_sub(reserved).min(self.memory.room())
     }
 
     fn fulfil(
@@ -190,7 +202,8 @@ impl<P: Front> Engine<P> {
                 // SAFETY: these are whole pages of lists that no queued work can touch, and no
                 // more of them than the gap holds. Once moved, they are gone from where they were.
                 let moved = unsafe {
-                    device.move_pages(source, window).map(|()| self.forget(device, source))
+                    // A range that they leave empty has no pages, so its release cannot fail.
+                    device.move_pages(source, window).map(|()| _ = self.forget(device, source))
                 };
                 if let Err(error) = moved {
                     let State { placement, lists, .. } = &mut *self.state();

@@ -16,7 +16,9 @@ impl Memory {
     /// The addresses that a block needs in order to grow to `max_size`.
     pub(crate) fn span(&self, request: &Request, max_size: u64) -> Result<u64> {
         let page = self.page()?;
-        if request.checked_align(self.facts.alignment)? > page {
+        if let Some(why) = self.refused.get() {
+            return Err(Error::Unsupported(format!("blocks cannot grow with no paging ({why})")));
+        } else if request.checked_align(self.facts.alignment)? > page {
             let why = format!("a growable block is aligned to {} at most", Bytes(page));
             return Err(Error::Unsupported(why));
         }

@@ -21,6 +21,9 @@ const MOST_HANDLES: u64 = 1 << 14;
 /// Before making more handles than this, we ask whether the device has room for them all.
 const FEW_HANDLES: u64 = 4;
 
+/// The most pages of a new handle whose end is left for other blocks.
+const PINNED_PAGES: u64 = 3;
+
 impl Memory {
     /// How large the handles should be that add `bytes` to the pool.
     pub(super) fn handle_size(&self, bytes: u64, page: u64) -> u64 {
@@ -64,8 +67,10 @@ impl DeviceGuard<'_> {
         self.regions.refusal.take().filter(|_| !self.regions.has_paged)
     }
 
-    /// Takes a whole region, and gives up paging if that works.
+    /// Takes a whole region, and gives up paging if that works. It has at least a page, or a
+    /// device that is merely full could pass for one that refuses.
     pub(crate) fn stop_paging(&mut self, want: Want, why: String) -> Result<Area> {
+        let want = Want { size: self.memory.committed(want.size), ..want };
         self.acquire(want, want.size).inspect(|_| _ = self.memory.refused.set(why))
     }
 
@@ -94,10 +99,17 @@ impl DeviceGuard<'_> {
         while let Some(gap) = window.next_gap() {
             let room = self.memory.usage.room(self.memory.facts.total.min(window.ceiling));
             let (page, range) = (self.memory.page()?, self.region(gap.region).clone());
-            let len @ 1.. = gap.size.min(most).min(room) / page * page else { break };
+            let mut len @ 1.. = gap.size.min(most).min(room) / page * page else { break };
             // Pages that are to move must fit any gap.
             let stitches = self.memory.paging() == PagingMode::Stitch;
             let step = if stitches { self.memory.handle_size(len, page) } else { page };
+            // A small block may get the rest of the last page, and must not pin a large handle.
+            if len == window.missing()
+                && window.has_rest()
+                && (len - 1) % step > PINNED_PAGES * page
+            {
+                len -= page;
+            }
             // SAFETY: the window holds these whole pages of the range, and none is mapped.
             let answer = unsafe { self.regions.pages.commit(&range, gap.offset, len, step) };
             match self.note("making pages", answer) {

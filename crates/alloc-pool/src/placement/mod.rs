@@ -10,13 +10,16 @@ pub use size_class::SizeClass;
 pub(crate) use size_class::{Classifier, Kind, Rounding, SizeClasses};
 pub(crate) use window::Window;
 
-use crate::piece::{Area, List, Piece, RegionIndex, Slot, Want};
+use crate::piece::{Area, List, Piece, RegionIndex, Slot, Sources, Want};
+
+/// A time on a placement's [clock](Placement::clock) that is after every free.
+pub(crate) const EVER: u64 = u64::MAX;
 
 /// Where a piece that no free one can give may lie.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Site {
     /// The pool may grow by this many bytes before it should look for a tighter way.
-    Anywhere { headroom: u64 },
+    Anywhere { from: Sources, headroom: u64 },
     /// Right after a taken piece, which it then joins.
     After(Slot),
     /// At the start of the region or range that the last claim asked for.
@@ -46,8 +49,6 @@ pub(crate) enum Pick {
     Idle(u64),
     /// The idle ones that put it [over its cap](Placement::is_over_cap), and stitches past their bound.
     Excess,
-    /// All of them, oldest first.
-    All,
 }
 
 /// A policy for dividing regions among blocks. It gives each byte to one piece at a time.
@@ -60,6 +61,10 @@ pub(crate) trait Placement: Send + 'static {
 
     /// Takes a free piece of the wanted list.
     fn take(&mut self, want: Want) -> Option<Piece>;
+
+    /// Takes free bytes of any of these lists, or of several. Unless some are far, the first has
+    /// failed alone.
+    fn borrow(&mut self, want: Want, from: Sources) -> Option<Piece>;
 
     /// Makes a piece free in `list`, and returns its size.
     fn put(&mut self, slot: Slot, list: List) -> u64;
@@ -77,6 +82,9 @@ pub(crate) trait Placement: Send + 'static {
     /// Takes free pieces out of the chosen lists.
     fn withdraw(&mut self, pick: Pick, from: &dyn Fn(List) -> bool) -> Vec<(Piece, List)>;
 
+    /// Takes all that was free in `list` by this time on its [clock](Self::clock), oldest first.
+    fn empty(&mut self, list: List, time: u64) -> Vec<Piece>;
+
     /// Forgets an idle piece whose memory is gone. Returns its region if nothing is left in it.
     fn forget(&mut self, slot: Slot) -> Option<RegionIndex>;
 
@@ -88,6 +96,12 @@ pub(crate) trait Placement: Send + 'static {
 
     /// Whether it holds more than that, or more than a bound of its own.
     fn is_over_cap(&self) -> bool;
+
+    /// It moves on at each [`put`](Self::put).
+    fn clock(&self) -> u64;
+
+    /// Free bytes in `list`.
+    fn bytes(&self, list: List) -> u64;
 
     /// Free pieces in `list`.
     fn count(&self, list: List) -> u64;

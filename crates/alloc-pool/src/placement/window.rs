@@ -55,6 +55,11 @@ impl Window {
         pieces
     }
 
+    /// Whether it has more bytes than its block.
+    pub(crate) fn has_rest(&self) -> bool {
+        self.parts.iter().map(|part| part.piece.size).sum::<u64>() > self.want.size
+    }
+
     /// Bytes that still lack memory.
     pub(crate) fn missing(&self) -> u64 {
         self.parts.iter().map(|part| part.piece.size - part.backed).sum()

@@ -10,6 +10,7 @@ mod learn;
 mod schedule;
 mod steps;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use millpond_alloc_core::{PlanExit, Stats, Stream};
@@ -23,8 +24,8 @@ pub(crate) use steps::{Start, solve};
 
 use crate::blocks::Blocks;
 use crate::front::{Flush, Front, Locked};
-use crate::piece::{List, MAIN, Piece, RegionIndex, Slot, Want};
-use crate::placement::{BestFit, Claim, Pick, Placement, Site, Window};
+use crate::piece::{List, MAIN, Piece, RegionIndex, SPARE, Slot, Sources, Want};
+use crate::placement::{BestFit, Claim, EVER, Pick, Placement, Site, Window};
 
 #[derive(Debug, Default)]
 pub(crate) struct Planner {
@@ -35,6 +36,8 @@ pub(crate) struct Planner {
     schedule: Schedule,
     /// The memory that the plan holds, while we are on it or taking its regions.
     arenas: Vec<Piece>,
+    /// Whether no queued work can touch that memory, but for the places that this step has used.
+    is_untouched: bool,
     plan: Option<Arc<Plan>>,
     former: Option<Former>,
     /// The plan's step that is under way, or would be.
@@ -69,12 +72,15 @@ impl Planner {
             return false;
         }
         self.last_exit = Some(why);
-        let blocks = self.fit.planned();
+        let (blocks, untouched) = (self.fit.planned(), self.untouched());
         for arena in std::mem::take(&mut self.arenas) {
             let before =
                 |end| blocks.partition_point(|(p, _)| (p.region, p.offset) < (arena.region, end));
             let inside = &blocks[before(arena.offset)..before(arena.offset + arena.size)];
             self.fit.dissolve(arena.slot, inside.iter().map(|&(piece, _)| piece), self.list);
+        }
+        for piece in self.fit.take_exactly(&untouched, self.list).unwrap_or_default() {
+            self.fit.put(piece.slot, SPARE);
         }
         if was_on_plan && let Some(plan) = &self.plan {
             self.learner.take_over(
@@ -84,6 +90,26 @@ impl Planner {
             );
         }
         true
+    }
+
+    /// The bytes that other streams could have had, were it not for the plan. In address order.
+    fn untouched(&mut self) -> Vec<(RegionIndex, Range<u64>)> {
+        let used = self.schedule.bytes_of(0..self.schedule.position());
+        let Some(used) = used.filter(|_| std::mem::take(&mut self.is_untouched)) else {
+            return Vec::new();
+        };
+        let mut rest = Vec::new();
+        for arena in &self.arenas {
+            let (mut from, end) = (arena.offset, arena.offset + arena.size);
+            for (_, bytes) in used.iter().filter(|(region, _)| *region == arena.region) {
+                rest.push((arena.region, from..bytes.start.min(end)));
+                from = from.max(bytes.end);
+            }
+            rest.push((arena.region, from..end));
+        }
+        rest.retain(|(_, bytes)| !bytes.is_empty());
+        rest.sort_unstable_by_key(|(region, bytes)| (*region, bytes.start));
+        rest
     }
 
     fn held(&self) -> u64 {
@@ -133,6 +159,10 @@ impl Front for Planner {
         self.leave(PlanExit::MemoryNeeded)
     }
 
+    fn note_idle(&mut self, list: List) {
+        self.is_untouched |= self.on_plan && list == self.list;
+    }
+
     fn audit(&mut self, _: Locked<'_, Self>) -> Stats {
         let mut stats = Stats::default();
         (stats.planned, stats.plan_exit) = (self.served, self.last_exit);
@@ -154,6 +184,10 @@ impl Placement for Planner {
 
     fn take(&mut self, want: Want) -> Option<Piece> {
         self.follow(want).or_else(|| self.fit.take(want))
+    }
+
+    fn borrow(&mut self, want: Want, from: Sources) -> Option<Piece> {
+        self.fit.borrow(want, from)
     }
 
     #[inline(always)]
@@ -189,10 +223,14 @@ impl Placement for Planner {
     }
 
     fn withdraw(&mut self, pick: Pick, from: &dyn Fn(List) -> bool) -> Vec<(Piece, List)> {
-        if matches!(pick, Pick::All) && from(self.list) {
+        self.fit.withdraw(pick, from)
+    }
+
+    fn empty(&mut self, list: List, time: u64) -> Vec<Piece> {
+        if (list, time) == (self.list, EVER) {
             self.leave(PlanExit::MemoryNeeded);
         }
-        self.fit.withdraw(pick, from)
+        self.fit.empty(list, time)
     }
 
     fn forget(&mut self, slot: Slot) -> Option<RegionIndex> {
@@ -212,8 +250,17 @@ impl Placement for Planner {
         self.fit.is_over_cap()
     }
 
+    fn clock(&self) -> u64 {
+        self.fit.clock()
+    }
+
+    fn bytes(&self, list: List) -> u64 {
+        self.fit.bytes(list)
+    }
+
+    /// Arenas count, so that their list stays open.
     fn count(&self, list: List) -> u64 {
-        self.fit.count(list)
+        self.fit.count(list) + if list == self.list { self.arenas.len() as u64 } else { 0 }
     }
 
     fn pieces(&self) -> Vec<(Piece, Option<List>)> {

@@ -120,14 +120,13 @@ impl Schedule {
         placed.map(|entry| (entry.region, entry.offset, entry.align.into()))
     }
 
-    /// The bytes that the requests from `start` on need, in address order, if it was ever laid.
-    pub(super) fn bytes_from(&self, start: usize) -> Option<Vec<(RegionIndex, Range<u64>)>> {
-        let placed = self
-            .entries
-            .get(start..)
-            .filter(|rest| !rest.is_empty())?
-            .iter()
-            .filter(|entry| entry.size > 0);
+    /// The bytes that these requests need, in address order, if it was ever laid.
+    pub(super) fn bytes_of(
+        &self,
+        requests: Range<usize>,
+    ) -> Option<Vec<(RegionIndex, Range<u64>)>> {
+        let entries = self.entries.get(requests).filter(|_| !self.entries.is_empty())?;
+        let placed = entries.iter().filter(|entry| entry.size > 0);
         let mut bytes: Vec<_> = placed.map(|s| (s.region, s.offset..s.offset + s.size)).collect();
         bytes.sort_unstable_by_key(|(region, range)| (*region, range.start));
         bytes.dedup_by(|next, kept| {

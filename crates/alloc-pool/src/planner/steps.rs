@@ -42,7 +42,9 @@ impl Planner {
         if self.starting {
             return Next::Nothing;
         }
+        self.fit.tick();
         let next = self.decide();
+        self.is_untouched = false;
         self.starting = !matches!(next, Next::Nothing);
         self.given &= !self.starting;
         next
@@ -114,6 +116,10 @@ impl Planner {
         Start::Needs(plan.regions().iter().map(want).collect())
     }
 
+    pub(crate) fn list(&self) -> List {
+        self.list
+    }
+
     /// Keeps a taken piece for the plan's next region. [`leave`](Self::leave) frees them all.
     pub(crate) fn add_arena(&mut self, arena: Piece) {
         self.arenas.push(arena);
@@ -179,7 +185,7 @@ impl Planner {
         if !self.schedule.places_from(start).all(aligned) {
             return false;
         }
-        let needed = self.schedule.bytes_from(start);
+        let needed = self.schedule.bytes_of(start..plan.entries().len());
         let arenas = needed.and_then(|needed| self.fit.take_exactly(&needed, self.list));
         arenas.map(|arenas| self.resume(plan, arenas)).is_some()
     }
@@ -187,30 +193,39 @@ impl Planner {
     fn resume(&mut self, plan: &Plan, arenas: Vec<Piece>) {
         self.schedule.restart(plan.step(self.step));
         self.learner.discard_step();
-        (self.arenas, self.on_plan) = (arenas, true);
+        (self.arenas, self.on_plan, self.is_untouched) = (arenas, true, false);
+        self.fit.tick();
+    }
+
+    /// Whether a perfect plan for `step` would be affordable. Solving takes far longer than asking.
+    pub(crate) fn could_pay(&self, step: &Step, stats: &Stats) -> bool {
+        self.budget_for(step.peak(), step.kept(), stats).is_some()
     }
 
     /// Whether a plan fits in what best fit has needed. If so, sets the bounds that keep it there.
     fn can_afford(&mut self, plan: &Plan, stats: &Stats) -> bool {
+        let kept = plan.entries().iter().filter(|e| e.place.is_none()).map(|e| e.size).sum();
+        let Some(budget) = self.budget_for(plan.size(), kept, stats) else { return false };
+        (self.budget, self.ceiling) = (Some(budget), self.moves_pages().then_some(stats.reserved));
+        true
+    }
+
+    /// The most that the pool may reserve, if a plan of `size` bytes fits in that. Each step leaves
+    /// `kept` bytes live.
+    fn budget_for(&self, size: u64, kept: u64, stats: &Stats) -> Option<u64> {
         let (page, varies) = (self.fit.page(), self.learner.varies());
         let budget = stats.peak_reserved + (stats.peak_reserved / ALLOWANCE).max(page.unwrap_or(0));
-        let kept: u64 = plan.entries().iter().filter(|e| e.place.is_none()).map(|e| e.size).sum();
         // Large blocks that outlive each step and change size, as a key-value cache does, pack well
         // only if they can use the step's memory too.
-        if varies && kept > plan.size() / 4 {
-            return false;
+        if varies && kept > size / 4 {
+            return None;
         }
         // Fixed regions that were cut to one plan would be of no use to a larger step.
         let may_reshape = page.is_some() || !varies;
         let idle = self.fit.idle_bytes(&|list| list == self.list || list == SPARE);
-        let in_a_hole = self.fit.largest_free(self.list) >= plan.size();
-        if !(in_a_hole
-            || may_reshape && stats.reserved.saturating_sub(idle) + plan.size() <= budget)
-        {
-            return false;
-        }
-        (self.budget, self.ceiling) = (Some(budget), self.moves_pages().then_some(stats.reserved));
-        true
+        let in_a_hole = self.fit.largest_free(self.list) >= size;
+        (in_a_hole || may_reshape && stats.reserved.saturating_sub(idle) + size <= budget)
+            .then_some(budget)
     }
 
     fn moves_pages(&self) -> bool {

@@ -15,20 +15,20 @@ fn free_from(policy: Policy, when: fn(Call) -> bool) -> Result<()> {
     let late = Arc::new(Mutex::new(Vec::<(Pool, Block)>::new()));
     let waiting = late.clone();
     let callback = move |call| {
-        let next = when(call).then(|| waiting.lock().unwrap().pop()).flatten();
+        let next = when(call).then(|| waiting.lock().expect("a lock").pop()).flatten();
         next.map_or(Ok(()), |(pool, block)| free(&pool, [block]))
     };
     let device = null().manual_fences().on_call(callback).build()?;
     let pool = Pool::builder(&device).policy(policy).max_cached(0).build()?;
     let blocks = take_many(&pool, 3, 4 * MIB)?;
-    late.lock().unwrap().extend(blocks.into_iter().map(|block| (pool.clone(), block)));
+    late.lock().expect("a lock").extend(blocks.into_iter().map(|block| (pool.clone(), block)));
     for _ in 0..3 {
         let block = take(&pool, 4 * MIB)?;
         pool.mark_used(&block, Stream::new(1))?;
         free(&pool, [block])?;
         pool.trim()?;
     }
-    assert!(late.lock().unwrap().is_empty(), "the callback never ran");
+    assert!(late.lock().expect("a lock").is_empty(), "the callback never ran");
     assert_eq!((pool.stats().active, pool.stats().reserved), (0, 0));
     balanced(&pool, &device)
 }
@@ -44,6 +44,7 @@ fn a_callback_may_free_a_block_past_max_cached() {
     for (policy, when) in Policy::all().into_iter().flat_map(|p| calls.map(|when| (p, when))) {
         let (done, result) = channel();
         std::thread::spawn(move || done.send(free_from(policy, when)));
-        result.recv_timeout(Duration::from_secs(60)).expect(policy.name()).unwrap();
+        let outcome = result.recv_timeout(Duration::from_secs(60));
+        outcome.unwrap_or_else(|_| panic!("{policy} hangs")).unwrap();
     }
 }

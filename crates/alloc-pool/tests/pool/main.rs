@@ -3,6 +3,7 @@
 mod callbacks;
 mod captures;
 mod conformance;
+mod groups;
 mod limits;
 mod misuse;
 mod model;
@@ -13,6 +14,7 @@ mod planning_at_random;
 mod random;
 #[cfg(feature = "plan")]
 mod script;
+mod sharing;
 mod stitching;
 mod streams;
 mod support;

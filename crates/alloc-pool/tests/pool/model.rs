@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use millpond_alloc_core::{Backend, Block, Capture, Fence, Reuse, Stream};
+use millpond_alloc_core::{Backend, Block, Capture, Fence, GraphGroup, Reuse, Stream};
 
 use crate::support::{Device, Extent};
 
@@ -14,37 +14,48 @@ use crate::support::{Device, Extent};
 pub(crate) struct Claim {
     pub(crate) place: Extent,
     pub(crate) work: Vec<Fence>,
-    pub(crate) graphs: Vec<u32>,
+    graphs: Vec<Branch>,
+    /// The group in whose scope it was allocated.
     made_in: Option<u32>,
 }
 
-pub(crate) struct Graph {
+/// One stream of one graph. Only its own work is in order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Branch {
+    group: u32,
+    graph: usize,
+    stream: Stream,
+}
+
+pub(crate) struct Group {
     pub(crate) id: u32,
-    pub(crate) stream: Stream,
-    pub(crate) recording: bool,
-    pub(crate) capture: Capture,
+    pub(crate) handle: GraphGroup,
+    pub(crate) captures: Vec<Capture>,
+    /// The streams that the last capture is recording, if it still is.
+    pub(crate) recording: Vec<Stream>,
 }
 
 pub(crate) struct Model {
     pub(crate) device: Device,
     pub(crate) live: Vec<(Block, Claim)>,
     pub(crate) freed: Vec<Claim>,
-    pub(crate) graphs: Vec<Graph>,
+    pub(crate) groups: Vec<Group>,
 }
 
 impl Model {
     pub(crate) fn new(device: Device) -> Self {
-        Self { device, live: Vec::new(), freed: Vec::new(), graphs: Vec::new() }
+        Self { device, live: Vec::new(), freed: Vec::new(), groups: Vec::new() }
     }
 
-    pub(crate) fn recording_on(&self, stream: Stream) -> Option<u32> {
-        self.graphs.iter().find(|g| g.recording && g.stream == stream).map(|graph| graph.id)
+    pub(crate) fn recording_on(&self, stream: Stream) -> Option<Branch> {
+        let group = self.groups.iter().find(|group| group.recording.contains(&stream))?;
+        Some(Branch { group: group.id, graph: group.captures.len(), stream })
     }
 
     pub(crate) fn add(&mut self, block: Block) {
         let (place, stream) = (Extent::of(&block), block.stream());
         self.check_available(place, stream, None);
-        let made_in = self.recording_on(stream);
+        let made_in = self.recording_on(stream).map(|branch| branch.group);
         self.live.push((block, Claim { place, work: Vec::new(), graphs: Vec::new(), made_in }));
         self.touch(self.live.len() - 1, stream);
     }
@@ -65,21 +76,20 @@ impl Model {
         }
     }
 
-    /// Launches a graph on `stream` for the last time, and returns its handle.
-    pub(crate) fn retire(&mut self, index: usize, stream: Stream) -> Capture {
-        let Graph { id, mut capture, .. } = self.graphs.swap_remove(index);
+    /// Launches a group's graphs on `stream` for the last time, and returns it.
+    pub(crate) fn retire(&mut self, index: usize, stream: Stream) -> Group {
+        let mut group = self.groups.swap_remove(index);
         let mut launch = None;
-        if self.recording_on(stream).is_none() {
+        if let (None, Some(capture)) = (self.recording_on(stream), group.captures.first_mut()) {
             capture.mark_used(stream);
             launch = self.device.record(stream).expect("no fault");
         }
         for claim in self.live.iter_mut().map(|(_, claim)| claim).chain(&mut self.freed) {
-            if claim.graphs.contains(&id) {
-                claim.graphs.retain(|&graph| graph != id);
+            if claim.graphs.extract_if(.., |branch| branch.group == group.id).count() > 0 {
                 claim.work.extend(launch);
             }
         }
-        capture
+        group
     }
 
     fn forget_finished_work(&mut self) {
@@ -103,7 +113,12 @@ impl Model {
         for claim in others.filter(|claim| claim.place.collides(place, &self.device)) {
             let ordered = |fence: &Fence| reuse == Reuse::SameStream && fence.stream() == stream;
             assert!(claim.work.iter().all(ordered), "{stream} got {place:?} from under {claim:?}");
-            let inside = |&graph: &u32| Some(graph) == scope && claim.made_in == scope;
+            let inside = |branch: &Branch| {
+                scope.is_some_and(|scope| {
+                    (branch.group, claim.made_in) == (scope.group, Some(scope.group))
+                        && (branch.graph < scope.graph || *branch == scope)
+                })
+            };
             assert!(claim.graphs.iter().all(inside), "{place:?} is held by {claim:?}");
         }
     }

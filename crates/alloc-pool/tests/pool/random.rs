@@ -6,10 +6,10 @@ use std::thread;
 
 use fastrand::Rng;
 use millpond_alloc_core::null::Call;
-use millpond_alloc_core::{Backend, Capture, Error, PagingMode, Request, Result, Reuse, Stream};
+use millpond_alloc_core::{Backend, Error, GraphGroup, PagingMode, Request, Result, Reuse, Stream};
 use millpond_alloc_pool::{Policy, Pool};
 
-use crate::model::{Graph, Model};
+use crate::model::{Group, Model};
 use crate::support::*;
 
 const PAGE: u64 = 4 * KIB;
@@ -86,7 +86,7 @@ impl Run {
     }
 
     fn can_release(&self) -> bool {
-        !self.pool.is_frozen() && !self.model.graphs.iter().any(|graph| graph.recording)
+        !self.pool.is_frozen() && self.model.groups.iter().all(|group| group.recording.is_empty())
     }
 
     fn size(&mut self) -> u64 {
@@ -122,7 +122,7 @@ impl Run {
     }
 
     fn check_last_resort(&self, size: u64, largest_free: u64) {
-        if !fits_best(self.policy) || self.faulty || !self.model.graphs.is_empty() {
+        if !fits_best(self.policy) || self.faulty || !self.model.groups.is_empty() {
             return;
         }
         let stats = self.pool.stats();
@@ -193,27 +193,43 @@ impl Run {
     }
 
     fn advance_captures(&mut self, id: u32, stream: Stream) {
-        let index = self.rng.usize(..=self.model.graphs.len());
+        let index = self.rng.usize(..=self.model.groups.len());
         let may_begin = self.rng.u8(..3) == 0 && self.model.recording_on(stream).is_none();
-        match self.model.graphs.get_mut(index) {
-            Some(graph) if graph.recording => {
-                graph.recording = false;
-                graph.capture.end();
+        match self.model.groups.get_mut(index) {
+            Some(Group { captures, recording, .. }) if !recording.is_empty() => {
+                let capture = captures.last_mut().expect("it is recording");
+                if may_begin {
+                    capture.join(stream).expect("the stream is in no scope");
+                    recording.push(stream);
+                } else {
+                    recording.clear();
+                    capture.end();
+                }
             }
+            Some(_) if may_begin => self.begin_capture(index, stream),
             Some(_) => {
-                let capture = self.model.retire(index, stream);
+                let group = self.model.retire(index, stream);
                 let let_go = |_: &Pool, _: &mut Model| {
-                    drop(capture);
+                    drop(group);
                     Ok(())
                 };
                 self.call(let_go).expect("a drop cannot fail");
             }
             None if may_begin => {
-                if let Ok(capture) = self.call(|pool, _| Capture::begin(pool, stream)) {
-                    self.model.graphs.push(Graph { id, stream, recording: true, capture });
-                }
+                let (handle, captures, recording) = (GraphGroup::new(&self.pool), vec![], vec![]);
+                self.model.groups.push(Group { id, handle, captures, recording });
+                self.begin_capture(index, stream);
             }
             None => {}
+        }
+    }
+
+    fn begin_capture(&mut self, index: usize, stream: Stream) {
+        // SAFETY: no graph ever runs.
+        let begun = self.call(|_, model| unsafe { model.groups[index].handle.begin(stream) });
+        if let Ok(capture) = begun {
+            self.model.groups[index].captures.push(capture);
+            self.model.groups[index].recording.push(stream);
         }
     }
 
@@ -228,13 +244,13 @@ impl Run {
             0..3 if is_planned(self.policy) => self.rehearse(stream),
             0..6 if has_classes(self.policy) => self.burst(stream),
             0..36 => self.allocate(stream),
-            36..84 if live > 0 => {
+            36..82 if live > 0 => {
                 let index = self.rng.usize(..live);
                 self.use_block(index, stream);
             }
-            84..88 => self.advance_captures(number, stream),
+            82..88 => self.advance_captures(number, stream),
             88..91 => device.finish(stream),
-            91 if which > 0 && self.model.graphs.is_empty() => {
+            91 if which > 0 && self.model.groups.is_empty() => {
                 device.close_stream(stream);
                 self.streams[which] = device.create_stream()?;
             }
@@ -268,7 +284,7 @@ impl Run {
 
     fn finish(mut self) -> Result<()> {
         self.pool.unfreeze();
-        self.model.graphs.clear();
+        self.model.groups.clear();
         free(&self.pool, self.model.live.drain(..).map(|(block, _)| block))?;
         self.pool.reset()?;
         balanced(&self.pool, &self.model.device)?;

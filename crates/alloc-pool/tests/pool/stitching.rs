@@ -238,7 +238,8 @@ fn each_mode_does_what_it_says_and_gives_way_where_the_device_lacks_it() -> Resu
 
 #[test]
 fn a_driver_that_refuses_paging_gets_whole_regions_and_the_stats_say_why() -> Result<()> {
-    let refusals: [(fn(Call) -> bool, _); 3] = [
+    type Refuses = fn(Call) -> bool;
+    let refusals: [(Refuses, _); 3] = [
         (|call| matches!(call, Call::Reserve(_)), "reserving addresses"),
         (|call| matches!(call, Call::Commit(_)), "making pages"),
         (|call| matches!(call, Call::Map(_)), "making pages"),
@@ -254,6 +255,8 @@ fn a_driver_that_refuses_paging_gets_whole_regions_and_the_stats_say_why() -> Re
         let stats = pool.stats();
         assert_eq!((stats.paging, stats.failures), (PagingMode::Off, 0));
         assert!(stats.to_string().contains(what), "{stats}");
+        let growable = pool.allocate_growable(&Request::new(MIB), GIB);
+        assert!(matches!(growable, Err(Error::Unsupported(_))), "{growable:?}");
         balanced(&pool, &device)?;
         pool.trim()?;
         assert_eq!((device.counts().reserved, device.counts().regions), (0, 0));
@@ -324,4 +327,51 @@ fn mappings_and_addresses_stay_bounded_over_random_large_sizes() -> Result<()> {
         free(&pool, live)?;
     }
     Ok(())
+}
+
+#[test]
+fn a_device_that_is_merely_full_does_not_turn_paging_off() -> Result<()> {
+    let device = null().capacity(GIB).build()?;
+    let _other_process = device.acquire(GIB - MIB, 256)?;
+    let pool = Pool::builder(&device).build()?;
+    assert_out_of_memory(take(&pool, KIB));
+    assert_eq!(pool.stats().paging, PagingMode::Stitch);
+    Ok(())
+}
+
+#[test]
+fn small_blocks_between_large_ones_pin_few_handles() -> Result<()> {
+    const LIMIT: u64 = 40 * GIB;
+    for (is_used, small) in [false, true].map(|u| [4 * KIB, 300_000, MIB].map(|s| (u, s))).concat()
+    {
+        let pool = Pool::builder(null().build()?).limit(LIMIT).build()?;
+        free(&pool, take_many(&pool, if is_used { 40 } else { 0 }, GIB)?)?;
+        let pairs = (0..800).map(|_| Ok((take(&pool, small)?, take(&pool, 50_000_000)?)));
+        let (mut kept, large): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
+        free(&pool, large)?;
+        kept.extend(std::iter::from_fn(|| take(&pool, 256 * MIB).ok()));
+        let live = pool.stats().live;
+        assert!(live > LIMIT * 9 / 10, "{live} with blocks of {small}, used before: {is_used}");
+        free(&pool, kept)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_trim_reports_a_stitch_that_the_driver_will_not_unmap() -> Result<()> {
+    let failures = Arc::new(AtomicU64::new(0));
+    let left = failures.clone();
+    let stick = move |call| match call {
+        Call::Decommit(_) if left.load(Relaxed) > 0 => Err(Error::Device("stuck".into())),
+        _ => Ok(()),
+    };
+    let pool = Pool::builder(null().on_call(stick).build()?).build()?;
+    let mut kept = fragment(&pool)?;
+    cycle(&pool, 32 * MIB)?;
+    kept.extend(take_many(&pool, 4, 8 * MIB)?);
+    failures.store(1, Relaxed);
+    assert!(matches!(pool.trim(), Err(Error::Device(_))));
+    failures.store(0, Relaxed);
+    free(&pool, kept)?;
+    pool.trim().map(|_| assert_eq!(pool.stats().reserved, 0))
 }

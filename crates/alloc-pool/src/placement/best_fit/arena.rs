@@ -19,6 +19,11 @@ impl BestFit {
         self.stitching
     }
 
+    /// Moves the clock on, as planned frees do not.
+    pub(crate) fn tick(&mut self) {
+        self.clock += 1;
+    }
+
     pub(crate) fn largest_free(&self, list: List) -> u64 {
         self.free_nodes(list, 0).into_iter().map(|slot| self.nodes[slot].size).max().unwrap_or(0)
     }

@@ -91,19 +91,6 @@ impl BestFit {
         withdrawn
     }
 
-    pub(super) fn withdraw_all(&mut self, from: &dyn Fn(List) -> bool) -> Vec<(Piece, List)> {
-        let lists = (0..self.bins.len() as List).filter(|&list| from(list));
-        let mut slots: Vec<_> = lists.flat_map(|list| self.free_nodes(list, 0)).collect();
-        // Whoever puts them back in this order keeps their ages in order.
-        slots.sort_unstable_by_key(|&slot| self.nodes[slot].freed_at);
-        let take = |slot| {
-            let (piece, list) = (self.piece(slot), self.nodes[slot].state);
-            self.isolate(slot, piece.offset, piece.offset + piece.size);
-            (piece, list)
-        };
-        slots.into_iter().map(take).collect()
-    }
-
     /// Makes a taken node unbacked. Returns whether its range is then empty, and forgotten.
     pub(super) fn make_gap(&mut self, mut slot: Slot) -> bool {
         let Node { prev, next, region, offset, size, .. } = self.nodes[slot];

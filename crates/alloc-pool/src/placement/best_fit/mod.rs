@@ -3,6 +3,7 @@
 #[cfg(feature = "plan")]
 mod arena;
 mod bins;
+mod borrow;
 mod handles;
 mod idle;
 mod node;
@@ -22,7 +23,7 @@ use node::{Nodes, STITCHED};
 use stitches::Stitches;
 
 use super::{Claim, Pick, Placement, Site, Window};
-use crate::piece::{Area, List, Piece, RegionIndex, Slot, Want};
+use crate::piece::{Area, List, Piece, RegionIndex, Slot, Sources, Want};
 
 /// The least that is worth a device call, and what region sizes are rounded to.
 const REGION_STEP: u64 = 2 << 20;
@@ -30,6 +31,9 @@ const REGION_STEP: u64 = 2 << 20;
 /// A new region adds at least this fraction of what is reserved. Larger steps leave more of the
 /// last region unused; smaller ones leave more regions, each with an end too small to use.
 const GROWTH_DIVISOR: u64 = 16;
+
+/// A block is small if it has less than this fraction of the largest handle.
+const SMALL_SHARE: u64 = 8;
 
 /// Regions, tiled by nodes that are free, taken or unbacked.
 ///
@@ -56,6 +60,8 @@ pub(crate) struct BestFit {
     /// Whether pages come in handles of many sizes, which may be stitched.
     stitching: bool,
     handles: Handles,
+    /// Blocks below this size are [kept together](Self::cut_back). It grows with the handles.
+    small: u64,
     stitches: Stitches,
     /// Room for a search among the stitches, so that it needs no heap allocation.
     holes: Vec<Piece>,
@@ -91,7 +97,18 @@ impl Placement for BestFit {
     fn take(&mut self, want: Want) -> Option<Piece> {
         let at_home =
             if want.align > 1 { self.take_aligned(want) } else { self.cut(want.size, want.list) };
-        at_home.or_else(|| self.take_stitched(want))
+        at_home.or_else(|| self.take_stitched(want, &[want.list]))
+    }
+
+    fn borrow(&mut self, want: Want, from: Sources) -> Option<Piece> {
+        if !from.has_far() {
+            let has_others = from.near[1..].iter().any(|&list| self.count(list) > 0);
+            return has_others.then(|| self.take_quickly(want, &from.near))?;
+        }
+        self.take_among(want, &from.near).or_else(|| match self.could_stitch(want, &from.near) {
+            true => self.take_stitched(want, &from.all()),
+            false => self.take_among(want, &from.all()),
+        })
     }
 
     #[inline(always)]
@@ -107,8 +124,8 @@ impl Placement for BestFit {
     fn claim(&mut self, want: Want, site: Site) -> Claim {
         match (site, self.page) {
             (Site::Anywhere { .. }, None) => Claim::Region(self.region_size(want.size, 0)),
-            (Site::Anywhere { headroom }, _) => {
-                self.claim_anywhere(want, headroom).map_or(Claim::Addresses, Claim::Pages)
+            (Site::Anywhere { from, headroom }, _) => {
+                self.claim_anywhere(want, from, headroom).map_or(Claim::Addresses, Claim::Pages)
             }
             (Site::New(area), None) => Claim::Ready(self.add_region(area, want)),
             (Site::New(area), _) => Claim::Pages(self.add_range(area, want)),
@@ -119,7 +136,12 @@ impl Placement for BestFit {
     }
 
     fn settle(&mut self, window: Window) -> Result<Piece, Option<RegionIndex>> {
-        window.handles.iter().for_each(|&handle| self.handles.add(handle));
+        for &handle in &window.handles {
+            self.handles.add(handle);
+            if Some(handle.size) > self.page {
+                self.small = self.small.max(handle.size / SMALL_SHARE);
+            }
+        }
         match window.stitch {
             Some(area) => Ok(self.complete_stitch(&window, area)),
             None if window.missing() > 0 || window.needs_stitch() => Err(self.abandon(window)),
@@ -137,9 +159,20 @@ impl Placement for BestFit {
                 self.withdraw_idle(self.idle.saturating_sub(self.idle_cap), from),
                 self.stitches.unused(false, &self.handles),
             ),
-            Pick::All => (self.withdraw_all(from), self.stitches.indices()),
         };
         pieces.extend(self.withdraw_stitches(stitches, from));
+        pieces
+    }
+
+    fn empty(&mut self, list: List, time: u64) -> Vec<Piece> {
+        let mut slots = self.free_nodes(list, 0);
+        slots.retain(|&slot| self.nodes[slot].freed_at <= time);
+        // Whoever puts them back in this order keeps their ages in order.
+        slots.sort_unstable_by_key(|&slot| self.nodes[slot].freed_at);
+        let mut pieces: Vec<_> = slots.into_iter().map(|slot| self.piece(slot)).collect();
+        pieces.iter().for_each(|p| _ = self.isolate(p.slot, p.offset, p.offset + p.size));
+        let stitches = self.withdraw_stitches(self.stitches.used_by(time), &|other| other == list);
+        pieces.extend(stitches.into_iter().map(|(piece, _)| piece));
         pieces
     }
 
@@ -171,6 +204,16 @@ impl Placement for BestFit {
     #[inline]
     fn is_over_cap(&self) -> bool {
         self.idle > self.idle_cap
+    }
+
+    fn clock(&self) -> u64 {
+        self.clock
+    }
+
+    fn bytes(&self, list: List) -> u64 {
+        let mut bytes = 0;
+        self.visit_free(list, 0, |slot| bytes += self.nodes[slot].size);
+        bytes
     }
 
     fn count(&self, list: List) -> u64 {

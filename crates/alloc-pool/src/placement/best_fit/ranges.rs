@@ -31,6 +31,10 @@ impl BestFit {
             }
         };
         let Node { region, offset, size: whole, bin, .. } = nodes[hole];
+        if (size < self.small) & ((whole > 2 * self.small) | (bin == TAIL)) {
+            cold_path();
+            return Some(self.cut_back(hole, size));
+        }
         let slot = if whole == size {
             nodes[hole].state = TAKEN;
             hole
@@ -46,6 +50,18 @@ impl BestFit {
             self.idle -= self.idle_from(slot, list);
         }
         Some(Piece { slot, region, offset, size })
+    }
+
+    /// Keeps small blocks together, at the far end from large ones: any block pins its whole
+    /// handle. `hole` has just left its bin.
+    #[inline(never)]
+    fn cut_back(&mut self, hole: Slot, size: u64) -> Piece {
+        let (Node { state: list, bin, .. }, end) = (self.nodes[hole], self.nodes[hole].end());
+        if bin != TAIL {
+            self.bins[list as usize].insert(&mut self.nodes.view(), hole);
+        }
+        let slot = self.isolate(hole, end - size, end);
+        self.piece(slot)
     }
 
     pub(super) fn take_aligned(&mut self, want: Want) -> Option<Piece> {

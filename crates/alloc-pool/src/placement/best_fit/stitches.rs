@@ -67,7 +67,6 @@ impl Stitch {
 #[derive(Debug, Default)]
 pub(super) struct Stitches {
     all: Vec<Stitch>,
-    clock: u64,
 }
 
 impl Stitches {
@@ -120,10 +119,9 @@ impl Stitches {
     }
 
     /// A piece of it was freed in `list`, or else is gone. Returns whether the stitch is gone too.
-    pub(super) fn remove_user(&mut self, index: RegionIndex, list: Option<List>) -> bool {
+    pub(super) fn remove_user(&mut self, index: RegionIndex, list: Option<List>, now: u64) -> bool {
         let stitch = &mut self.all[index as usize];
-        self.clock += 1;
-        (stitch.users, stitch.used_at) = (stitch.users - 1, self.clock);
+        (stitch.users, stitch.used_at) = (stitch.users - 1, now);
         if let Some(list) = list.filter(|list| !stitch.lists.contains(list)) {
             stitch.lists.push(list);
         }
@@ -187,8 +185,13 @@ impl Stitches {
         unused.into_iter().map(|(index, _)| index).collect()
     }
 
-    pub(super) fn indices(&self) -> Vec<RegionIndex> {
-        (0..self.all.len() as RegionIndex).collect()
+    /// Those of which no piece was freed after `time`.
+    pub(super) fn used_by(&self, time: u64) -> Vec<RegionIndex> {
+        (0..)
+            .zip(&self.all)
+            .filter(|(_, stitch)| stitch.used_at <= time)
+            .map(|(index, _)| index)
+            .collect()
     }
 
     /// Forgets which of the chosen lists have used a stitch, and returns them.

@@ -11,7 +11,8 @@ use std::ops::Range;
 
 use super::BestFit;
 use super::node::{END, NIL, Node, STITCHED, TAKEN};
-use crate::piece::{Area, List, Piece, RegionIndex, SPARE, Slot, Want};
+use super::window::Cost;
+use crate::piece::{Area, List, Piece, RegionIndex, Slot, Sources, Want};
 use crate::placement::Placement;
 use crate::placement::window::{Part, Window};
 
@@ -21,15 +22,24 @@ impl BestFit {
         self.stitching && self.page.is_some_and(|page| want.size > page && want.align <= page)
     }
 
+    /// Whether a new stitch could use idle handles of these lists.
+    pub(super) fn could_stitch(&self, want: Want, lists: &[List]) -> bool {
+        self.suits_a_stitch(want)
+            && self.stitches.has_room(&self.handles)
+            && self.idle_bytes(&|list| lists.contains(&list)) > 0
+    }
+
     /// Takes a run of free bytes in a stitch that exists.
     #[inline(never)]
-    pub(super) fn take_stitched(&mut self, want: Want) -> Option<Piece> {
+    pub(super) fn take_stitched(&mut self, want: Want, lists: &[List]) -> Option<Piece> {
         if self.stitches.is_empty() || !self.suits_a_stitch(want) {
             return None;
         }
         let mut holes = std::mem::take(&mut self.holes);
         holes.clear();
-        self.visit_free(want.list, self.page?, |slot| holes.push(self.piece(slot)));
+        for &list in lists {
+            self.visit_free(list, self.page?, |slot| holes.push(self.piece(slot)));
+        }
         let enough = holes.iter().map(|hole| hole.size).sum::<u64>() >= want.size;
         holes.sort_unstable_by_key(|hole| (hole.region, hole.offset));
         let found = enough.then(|| self.stitches.find(&holes, want)).flatten();
@@ -51,19 +61,14 @@ impl BestFit {
         while let Some((region, home)) = self.stitches.home(stitch, from..offset + size) {
             let after =
                 holes.partition_point(|hole| (hole.region, hole.offset) <= (region, home.start));
+            // A part that went on into the next hole would use up the slot by which we know that.
+            let hole = holes[after - 1];
+            let home = home.start..home.end.min(hole.offset + hole.size);
             from += home.end - home.start;
-            let part = self.isolate_in(holes[after - 1].slot, home);
+            let part = self.isolate_in(hole.slot, home);
             self.append(&mut last, part);
         }
         self.piece(head)
-    }
-
-    /// Takes bytes of a hole that earlier parts may have cut, which leaves its slot with its front.
-    pub(super) fn isolate_in(&mut self, mut hole: Slot, bytes: Range<u64>) -> Slot {
-        while self.nodes[hole].end() <= bytes.start {
-            hole = self.nodes[hole].next;
-        }
-        self.isolate(hole, bytes.start, bytes.end)
     }
 
     fn add_head(&mut self, region: RegionIndex, offset: u64, size: u64) -> Slot {
@@ -102,7 +107,8 @@ impl BestFit {
         let stitch = self.nodes[head].region;
         self.nodes[head].state = TAKEN;
         self.nodes.remove(head);
-        self.stitches.remove_user(stitch, list).then_some(stitch)
+        self.clock += 1;
+        self.stitches.remove_user(stitch, list, self.clock).then_some(stitch)
     }
 
     /// Cuts a stitched piece after `size` bytes. It keeps the front, and the rest is returned.
@@ -122,62 +128,64 @@ impl BestFit {
         rest
     }
 
-    /// Sets aside idle handles, the longest runs first, and addresses for the new ones that they
-    /// leave lacking, if that takes fewer new bytes than `growth`.
-    pub(super) fn claim_stitch(&mut self, want: Want, growth: u64) -> Option<Window> {
+    /// Sets aside idle handles, the near and the longest runs first, and addresses for the new ones
+    /// that they leave lacking, if that costs less than `cost`.
+    pub(super) fn claim_stitch(&mut self, want: Want, from: Sources, cost: Cost) -> Option<Window> {
         let page = self
             .page
             .filter(|_| self.suits_a_stitch(want) && self.stitches.has_room(&self.handles))?;
-        let holes = [want.list, SPARE].map(|list| self.free_nodes(list, page)).concat();
+        let holes = from.all().map(|list| self.free_nodes(list, page)).concat();
         let holes: Vec<_> = holes.into_iter().map(|slot| self.piece(slot)).collect();
+        let is_far = |run: &Piece| !from.near.contains(&self.nodes[run.slot].state);
         let mut runs: Vec<_> =
             holes.iter().map(|&hole| part_of(hole, self.idle_bytes_of(hole.slot))).collect();
-        runs.sort_unstable_by_key(|run| (Reverse(run.size), run.region, run.offset));
-        let mut lacking = want.size;
+        runs.retain(|run| run.size > 0);
+        runs.sort_unstable_by_key(|run| (is_far(run), Reverse(run.size), run.region, run.offset));
+        let bytes = |runs: &[Piece]| runs.iter().map(|run| run.size).sum::<u64>();
+        let [first, last] =
+            if bytes(&runs) < want.size { self.shared_ends(&holes, want.align) } else { [None; 2] };
+        let mut runs: Vec<_> = first.into_iter().chain(runs).collect();
+        let new =
+            want.size.saturating_sub(bytes(&runs) + bytes(last.as_slice())).next_multiple_of(page);
+        // Only what is needed leaves its list, so the last run may end inside a handle.
+        let before_new = runs.len();
+        runs.extend(last);
+        let mut left =
+            want.size.saturating_sub(new).max(if new > 0 { bytes(&runs[..before_new]) } else { 0 });
         runs.retain_mut(|run| {
-            let end = run.offset + run.size.min(lacking);
-            run.size = if run.size > 0 {
-                self.handles.across(run.region, end).end - run.offset
-            } else {
-                0
-            };
-            lacking = lacking.saturating_sub(run.size);
+            run.size = run.size.min(left);
+            left -= run.size;
             run.size > 0
         });
-        let [first, last] =
-            if lacking > 0 { self.shared_ends(&holes, want.align) } else { [None; 2] };
-        let shared: u64 = [first, last].iter().flatten().map(|end| end.size).sum();
-        let lacking = lacking.saturating_sub(shared).next_multiple_of(page);
-        if lacking >= growth {
+        let far: u64 = runs.iter().filter(|run| is_far(run)).map(|run| run.size).sum();
+        if (Cost { taken: new + far, new }) >= cost {
             return None;
         }
 
         let mut window = Window::new(want);
-        if lacking > 0 {
+        if new > 0 {
             let gaps = self.gaps.iter().chain(&self.ends).map(|&gap| (gap, &self.nodes[gap]));
-            let large = gaps.filter(|(_, node)| node.size >= lacking);
+            let large = gaps.filter(|(_, node)| node.size >= new);
             let (gap, node) =
                 large.min_by_key(|(_, n)| (n.state == END, n.size, n.region, n.offset))?;
-            window = self.set_aside(gap, node.offset, Want { size: lacking, ..want });
+            window = self.set_aside(gap, node.offset, Want { size: new, ..want });
         }
-        let sources: Vec<_> = first
-            .into_iter()
-            .chain(runs)
-            .chain(last)
-            .map(|run| (run, self.nodes[run.slot].state))
-            .collect();
         let new = window.parts.pop();
-        for (run, list) in sources {
+        let lists: Vec<_> = runs.iter().map(|run| self.nodes[run.slot].state).collect();
+        for (run, list) in runs.into_iter().zip(lists) {
             let slot = self.isolate_in(run.slot, run.offset..run.offset + run.size);
             window.parts.push(Part { piece: self.piece(slot), list: Some(list), backed: run.size });
         }
-        let place = window.parts.len() - usize::from(last.is_some());
+        let place = before_new.min(window.parts.len());
         window.parts.splice(place..place, new);
-        let lead = first.map_or(0, |p| p.offset - self.handles.across(p.region, p.offset).start);
-        let trail = last.map_or(0, |p| {
-            self.handles.across(p.region, p.offset + p.size).end - p.offset - p.size
-        });
-        Some(Window { want, margins: Some([lead, trail]), ..window })
+        let (first, last) = (window.parts.first()?.piece, window.parts.last()?.piece);
+        let lead = first.offset - self.handles.across(first.region, first.offset).start;
+        let end = last.offset + last.size;
+        Some(Window {
+            want,
+            margins: Some([lead, self.handles.across(last.region, end).end - end]),
+            ..window
+        })
     }
 
     /// A stitched piece may start and end in handles that other blocks use too. These are the most

@@ -36,9 +36,12 @@ impl BestFit {
             |stitch| heads.iter().filter(|&&head| self.nodes[head].region == stitch).count();
         check(self.stitches.verify(|s| users(s) as u32, &self.handles), "a stitch is wrong")?;
         heads.iter().try_for_each(|&head| {
-            let parts = self.parts(head).map(|part| Piece { slot: head, ..self.piece(part) });
+            let parts = joined(self.parts(head).map(|part| self.piece(part)).collect());
             let taken = self.parts(head).all(|part| self.nodes[part].state == TAKEN);
-            check(taken && parts.eq(self.at_home(self.piece(head))), "a piece lacks its pages")
+            check(
+                taken && parts == joined(self.at_home(self.piece(head))),
+                "a piece lacks its pages",
+            )
         })
     }
 
@@ -71,4 +74,10 @@ impl BestFit {
 
 fn check(holds: bool, fault: &'static str) -> Result<(), &'static str> {
     if holds { Ok(()) } else { Err(fault) }
+}
+
+/// The bytes of `pieces`, with neighbours as one.
+fn joined(pieces: Vec<Piece>) -> Vec<Piece> {
+    let runs = pieces.chunk_by(|a, b| (a.region, a.offset + a.size) == (b.region, b.offset));
+    runs.map(|run| Piece { slot: NIL, size: run.iter().map(|p| p.size).sum(), ..run[0] }).collect()
 }

@@ -2,9 +2,17 @@
 
 use super::BestFit;
 use super::node::{END, GAP, NIL, TAKEN};
-use crate::piece::{Area, Piece, RegionIndex, SPARE, Slot, Want};
+use crate::piece::{Area, Piece, RegionIndex, SPARE, Slot, Sources, Want};
 use crate::placement::Placement;
 use crate::placement::window::{Part, Window};
+
+/// What a place for a block costs. The less the better, field by field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Cost {
+    /// New pages, and bytes of [far](Sources::far) lists.
+    pub(super) taken: u64,
+    pub(super) new: u64,
+}
 
 impl BestFit {
     /// Adds an address range with no memory behind it, and sets aside a window at its start.
@@ -14,22 +22,27 @@ impl BestFit {
         self.set_aside(end, self.aligned_start(end, want.align), want)
     }
 
-    /// Sets aside the window that needs the fewest new pages. Besides gaps, it may cover free
-    /// nodes of the wanted list and of the spare list. Past `headroom`, a stitch may do instead.
-    pub(super) fn claim_anywhere(&mut self, want: Want, headroom: u64) -> Option<Window> {
-        let usable = |slot: Slot| [want.list, SPARE].contains(&self.nodes[slot].state);
+    /// Sets aside the window of gaps and free nodes that needs the fewest new or far bytes. Past
+    /// `headroom`, a stitch may do instead.
+    pub(super) fn claim_anywhere(
+        &mut self,
+        want: Want,
+        from: Sources,
+        headroom: u64,
+    ) -> Option<Window> {
+        let usable = |slot: Slot| from.all().contains(&self.nodes[slot].state);
         let candidates = self.gaps.iter().chain(&self.ends).filter_map(|&gap| {
             let mut first = gap;
             while usable(self.nodes[first].prev) {
                 first = self.nodes[first].prev;
             }
             let start = self.aligned_start(first, want.align);
-            let cost = self.cost(first, start, want)?;
+            let cost = self.cost(first, start, want, from)?;
             Some((cost, self.nodes[gap].state == END, self.nodes[gap].region, start, first))
         });
         let best = candidates.min();
-        let growth = best.map_or(want.size, |(cost, ..)| cost);
-        let stitch = (growth > headroom).then(|| self.claim_stitch(want, growth)).flatten();
+        let cost = best.map_or(Cost { taken: want.size, new: want.size }, |(cost, ..)| cost);
+        let stitch = (cost.taken > headroom).then(|| self.claim_stitch(want, from, cost)).flatten();
         stitch.or_else(|| best.map(|(.., start, first)| self.set_aside(first, start, want)))
     }
 
@@ -37,23 +50,25 @@ impl BestFit {
     pub(super) fn claim_after(&mut self, slot: Slot, want: Want) -> Option<Window> {
         // After a stitched piece comes `NIL`, which reads as taken.
         let (first, start) = (self.nodes[slot].next, self.nodes[slot].end());
-        self.cost(first, start, want)?;
+        self.cost(first, start, want, Sources::of(want.list))?;
         Some(Window { after: Some(slot), ..self.set_aside(first, start, want) })
     }
 
-    /// The unbacked bytes under a block at `start`, in whole pages, if it can lie there at all.
-    fn cost(&self, mut slot: Slot, start: u64, want: Want) -> Option<u64> {
-        let (end, mut cost) = (start + want.size, 0);
+    /// What a block at `start` costs, if it can lie there at all.
+    fn cost(&self, mut slot: Slot, start: u64, want: Want, from: Sources) -> Option<Cost> {
+        let (end, mut new, mut far) = (start + want.size, 0, 0);
         loop {
             let node = &self.nodes[slot];
             if node.is_unbacked() {
-                let (from, to) = self.pages_under(slot, start, end);
-                cost += to.saturating_sub(from);
-            } else if ![want.list, SPARE].contains(&node.state) {
+                let (low, high) = self.pages_under(slot, start, end);
+                new += high.saturating_sub(low);
+            } else if from.far.contains(&node.state) {
+                far += end.min(node.end()).saturating_sub(start.max(node.offset));
+            } else if !from.near.contains(&node.state) {
                 return None;
             }
             if node.end() >= end {
-                return Some(cost);
+                return Some(Cost { taken: new + far, new });
             }
             slot = node.next;
         }

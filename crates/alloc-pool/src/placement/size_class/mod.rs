@@ -14,7 +14,7 @@ pub(crate) use quotas::Kind;
 use recency::Recency;
 
 use super::{Claim, Pick, Placement, Site, Window};
-use crate::piece::{Area, List, Piece, RegionIndex, Slot, Want};
+use crate::piece::{Area, List, Piece, RegionIndex, Slot, Sources, Want};
 
 /// A size and an alignment.
 type Key = (u64, u64);
@@ -74,6 +74,7 @@ pub(crate) struct SizeClasses {
     recency: Recency,
     idle: u64,
     idle_cap: u64,
+    clock: u64,
     /// Classes and lists that have gone over `max_blocks`.
     crowded: Vec<(u32, List)>,
 }
@@ -90,6 +91,7 @@ impl SizeClasses {
             recency: Recency::default(),
             idle: 0,
             idle_cap: u64::MAX,
+            clock: 0,
             crowded: Vec::new(),
         }
     }
@@ -179,6 +181,10 @@ impl Placement for SizeClasses {
         self.pop(Kind { class, list: want.list })
     }
 
+    fn borrow(&mut self, want: Want, from: Sources) -> Option<Piece> {
+        from.all().into_iter().find_map(|list| self.take(Want { list, ..want }))
+    }
+
     #[inline(always)]
     fn put(&mut self, slot: Slot, list: List) -> u64 {
         let entry = &mut self.entries[slot as usize];
@@ -192,7 +198,8 @@ impl Placement for SizeClasses {
         if stock.free.len() - 1 + stock.granted == self.max_blocks {
             self.crowded.push((entry.class, list));
         }
-        self.recency.push(slot);
+        self.clock += 1;
+        self.recency.push(slot, self.clock);
         self.idle += class.key.0;
         class.key.0
     }
@@ -218,13 +225,21 @@ impl Placement for SizeClasses {
     fn withdraw(&mut self, pick: Pick, from: &dyn Fn(List) -> bool) -> Vec<(Piece, List)> {
         match pick {
             Pick::Idle(bytes) => self.withdraw_idle(bytes, from),
-            Pick::All => self.withdraw_idle(u64::MAX, from),
             Pick::Excess => {
                 let mut excess = self.withdraw_surplus(from);
                 excess.extend(self.withdraw_idle(self.idle.saturating_sub(self.idle_cap), from));
                 excess
             }
         }
+    }
+
+    fn empty(&mut self, list: List, time: u64) -> Vec<Piece> {
+        let stocks = self.classes.iter().filter_map(|class| class.stocks.get(list as usize));
+        let ages = stocks.flat_map(|stock| &stock.free).map(|&s| (self.recency.freed_at(s), s));
+        let mut old: Vec<_> = ages.filter(|&(freed_at, _)| freed_at <= time).collect();
+        old.sort_unstable();
+        let take = |(_, slot)| self.take_oldest(self.entries[slot as usize].class, list);
+        old.into_iter().filter_map(take).map(|(piece, _)| piece).collect()
     }
 
     fn forget(&mut self, slot: Slot) -> Option<RegionIndex> {
@@ -242,6 +257,16 @@ impl Placement for SizeClasses {
     #[inline]
     fn is_over_cap(&self) -> bool {
         self.idle > self.idle_cap || !self.crowded.is_empty()
+    }
+
+    fn clock(&self) -> u64 {
+        self.clock
+    }
+
+    fn bytes(&self, list: List) -> u64 {
+        let bytes =
+            |class: &Class| Some(class.key.0 * class.stocks.get(list as usize)?.free.len() as u64);
+        self.classes.iter().filter_map(bytes).sum()
     }
 
     fn count(&self, list: List) -> u64 {

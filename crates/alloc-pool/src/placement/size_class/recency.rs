@@ -10,6 +10,7 @@ pub(super) struct Recency(Vec<Link>);
 struct Link {
     older: u32,
     newer: u32,
+    freed_at: u64,
 }
 
 impl Default for Recency {
@@ -25,17 +26,21 @@ impl Recency {
     }
 
     #[inline]
-    pub(super) fn push(&mut self, slot: Slot) {
+    pub(super) fn push(&mut self, slot: Slot, freed_at: u64) {
         let newest = std::mem::replace(&mut self.0[0].older, slot + 1);
         self.0[newest as usize].newer = slot + 1;
-        self.0[slot as usize + 1] = Link { older: newest, newer: 0 };
+        self.0[slot as usize + 1] = Link { older: newest, newer: 0, freed_at };
     }
 
     #[inline]
     pub(super) fn remove(&mut self, slot: Slot) {
-        let Link { older, newer } = self.0[slot as usize + 1];
+        let Link { older, newer, .. } = self.0[slot as usize + 1];
         self.0[older as usize].newer = newer;
         self.0[newer as usize].older = older;
+    }
+
+    pub(super) fn freed_at(&self, slot: Slot) -> u64 {
+        self.0[slot as usize + 1].freed_at
     }
 
     pub(super) fn oldest_first(&self) -> impl Iterator<Item = Slot> {

@@ -1,0 +1,111 @@
+//! Memory that passes from stream to stream, and from graph to graph.
+
+use millpond_alloc_core::internal::{Destination, Free};
+use millpond_alloc_core::{Allocator, CaptureId, Error, PlanExit, Result, Reuse, Stream};
+
+use super::{Engine, State};
+use crate::free_lists::{Answer, Freed, Question, Role, free_of};
+use crate::front::Front;
+
+/// How many lists one miss asks about, not counting those that it closes. A question costs far
+/// less than the handles that it may save, so a large request asks one more for every few pages.
+const QUESTIONS: u64 = 8;
+const BYTES_A_QUESTION: u64 = 4 << 20;
+
+impl<P: Front> Engine<P> {
+    /// Makes spare what streams other than `own` have passed. It asks, and never waits.
+    pub(super) fn share(&self, own: Option<Stream>, bytes: u64) -> Result<()> {
+        let (mut budget, lists) =
+            (QUESTIONS + bytes / BYTES_A_QUESTION, self.state().lists.questions());
+        let mut flush = None;
+        for _ in 0..lists {
+            let mut guard = self.state();
+            let State { placement, lists, .. } = &mut *guard;
+            if budget == 0 || !self.deferred.can_release() {
+                break;
+            }
+            let Some(mut asked) = lists.ask(placement, own) else { continue };
+            drop(guard);
+            let mut answer = self.ask(asked)?;
+            if P::KEEPS_BLOCKS
+                && flush.is_none()
+                && matches!(answer, Answer::Finished | Answer::Idle)
+            {
+                // Threads may keep its blocks, and must not come back to a list that has closed.
+                flush = self.flush(None);
+                asked = asked.at(&self.state().placement);
+                answer = self.ask(asked)?;
+            }
+            // Under the guard, since another request may have a window over the list.
+            let _device = self.memory.lock()?;
+            let State { placement, lists, .. } = &mut *self.state();
+            budget -= u64::from(!lists.hear(placement, asked, answer));
+        }
+        Ok(())
+    }
+
+    /// Asks every stream. An error is left for the next miss to report.
+    pub(super) fn share_all(&self) {
+        if self.state().lists.has_several() {
+            let _ = self.reclaim().map(drop).and_then(|()| self.share(None, u64::MAX));
+            self.evict_if_needed();
+        }
+    }
+
+    fn ask(&self, Question { stream, fence, .. }: Question) -> Result<Answer> {
+        let backend = self.backend();
+        let ask = || {
+            if backend.is_finished(stream) {
+                return Ok(Answer::Finished);
+            } else if backend.is_idle(stream)? {
+                return Ok(Answer::Idle);
+            } else if !fence.map_or(Ok(true), |fence| backend.poll(fence))? {
+                return Ok(Answer::Unknown);
+            }
+            Ok(backend.record(stream)?.map_or(Answer::Idle, Answer::Fenced))
+        };
+        // Another stream's trouble is no reason to fail this request.
+        ask().or_else(|error| {
+            if let Error::DeviceLost(_) = error { Err(error) } else { Ok(Answer::Unknown) }
+        })
+    }
+
+    /// Opens a scope for a new graph of `capture`, or for a stream that has forked into one.
+    pub(super) fn open_scope(&self, capture: CaptureId, stream: Stream) -> Result<()> {
+        if self.deferred.is_open(capture) {
+            return self.deferred.resume_capture(capture, stream);
+        }
+        let _flush = self.flush(Some(PlanExit::OtherUse));
+        // Nothing can be waited for inside the scope, so other streams' memory is made usable now.
+        if self.settings.facts.reuse == Reuse::SameStream {
+            self.drain()?;
+            self.gather(1);
+        }
+        self.drain()?;
+        self.deferred.wait_for_scratch(capture, &**self.backend())?;
+        let _device = self.memory.lock()?;
+        let State { placement, lists, blocks, .. } = &mut *self.state();
+        self.deferred.resume_capture(capture, stream)?;
+        placement.flush(&self.caches, blocks, Some(PlanExit::OtherUse));
+        for freed in self.deferred.take_scratch(capture) {
+            if let Freed::Pieces(pieces, _) = freed {
+                lists.put(placement, &pieces, Role::Capture(capture, None));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn close_scopes(&self, capture: CaptureId) {
+        // Another thread's request in the scope may have a window over its lists.
+        let (device, mut guard) = (self.memory.lock(), self.state());
+        let State { placement, lists, .. } = &mut *guard;
+        let Some(stream) = self.deferred.end_capture(capture) else { return };
+        let inside = lists.end_capture(placement, capture);
+        if !inside.is_empty() {
+            let free = free_of(inside, lists.role(stream, false), Destination::Cache);
+            self.deferred.push(Free { captures: vec![capture], is_scratch: true, ..free });
+        }
+        drop((guard, device));
+        self.catch_up();
+    }
+}
