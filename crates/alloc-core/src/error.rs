@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use crate::{Block, Bytes, Label, Stats, Stream};
+use crate::{Block, Bytes, Label, PagingMode, Stats, Stream};
 
 /// The result of a call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -141,10 +141,13 @@ impl fmt::Display for OutOfMemory {
             None => write!(f, " with {} reserved and no more to be had", Bytes(stats.reserved))?,
         }
         write!(f, "\n  {}; largest free range {}", stats.breakdown(), Bytes(self.largest_free))?;
-        match &self.largest_label {
-            Some((label, bytes)) => write!(f, "; largest: {label:?} {}", Bytes(*bytes)),
-            None => Ok(()),
+        if let Some((label, bytes)) = &self.largest_label {
+            write!(f, "; largest: {label:?} {}", Bytes(*bytes))?;
         }
+        if stats.paging == PagingMode::Stitch && stats.cached >= self.size {
+            write!(f, "\n  live blocks pin the handles of the cached bytes; try paging=move")?;
+        }
+        Ok(())
     }
 }
 

@@ -180,7 +180,10 @@ pub(crate) fn check_growth(block: &Block, owner: Owner, size: u64) -> Result<Opt
 }
 
 pub(crate) fn no_space_after() -> Error {
-    Error::Unsupported("the bytes after the block are taken, so it cannot grow in place".into())
+    Error::Unsupported(
+        "the block cannot grow in place: the bytes after it are taken, or it lies in a stitch"
+            .into(),
+    )
 }
 
 #[cfg(test)]

@@ -102,8 +102,11 @@ impl<P: Front> Engine<P> {
     pub(super) fn collect(&self) -> Result<DeviceGuard<'_>> {
         let mut device = self.memory.lock()?;
         self.take_back(&mut self.state());
-        let retried = if self.deferred.can_release() { device.retry() } else { Ok(()) };
-        retried.and(self.release_ready(&mut device)).map(|()| device)
+        if self.deferred.can_release() {
+            // A mapping that the driver will not undo is no reason to fail a request.
+            let _ = device.retry();
+        }
+        self.release_ready(&mut device).map(|()| device)
     }
 
     pub(super) fn release_ready(&self, device: &mut DeviceGuard<'_>) -> Result<()> {
@@ -196,7 +199,7 @@ impl<P: Front> Engine<P> {
     }
 
     /// Does the releasing that a free made necessary, or that a freeze or a capture put off.
-    /// Errors are dropped: the memory stays in the stats, and the next miss or `trim` reports them.
+    /// Errors are dropped: the memory stays in the stats, and the next `trim` reports them.
     pub(super) fn catch_up(&self) {
         let trim = self.deferred.can_release() && std::mem::take(&mut self.state().trim_at_thaw);
         let _ = if trim { self.trim().map(drop) } else { self.evict() };
@@ -231,7 +234,9 @@ impl<P: Front> Engine<P> {
         let idle = self.withdraw(&mut state, Pick::Idle(u64::MAX), |_| true);
         self.send(&mut state, idle, Destination::Device);
         drop(state);
-        self.drain()
+        self.drain()?;
+        let mut device = self.memory.lock()?;
+        if self.deferred.can_release() { device.retry() } else { Ok(()) }
     }
 
     /// Gives back the pages that a failed request collected, which others may need.

@@ -94,7 +94,7 @@ pub(crate) trait Placement: Send + 'static {
     /// Sets how many idle bytes it should hold at most.
     fn cap_idle(&mut self, cap: Option<u64>);
 
-    /// Whether it holds more than that, or more than a bound of its own.
+    /// Whether it holds more than that, or more of a size class than it should.
     fn is_over_cap(&self) -> bool;
 
     /// It moves on at each [`put`](Self::put).

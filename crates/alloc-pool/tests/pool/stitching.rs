@@ -317,6 +317,7 @@ fn mappings_and_addresses_stay_bounded_over_random_large_sizes() -> Result<()> {
                 counts.mappings < 20_000 && counts.regions < 2000 && counts.waits == 0,
                 "{counts:?}"
             );
+            assert!(finishes || counts.releases == 0, "a stitch went under queued work");
         }
         let stats = pool.stats();
         assert!(
@@ -358,7 +359,7 @@ fn small_blocks_between_large_ones_pin_few_handles() -> Result<()> {
 }
 
 #[test]
-fn a_trim_reports_a_stitch_that_the_driver_will_not_unmap() -> Result<()> {
+fn a_stitch_that_the_driver_will_not_unmap_fails_each_trim_and_no_request() -> Result<()> {
     let failures = Arc::new(AtomicU64::new(0));
     let left = failures.clone();
     let stick = move |call| match call {
@@ -370,8 +371,29 @@ fn a_trim_reports_a_stitch_that_the_driver_will_not_unmap() -> Result<()> {
     cycle(&pool, 32 * MIB)?;
     kept.extend(take_many(&pool, 4, 8 * MIB)?);
     failures.store(1, Relaxed);
-    assert!(matches!(pool.trim(), Err(Error::Device(_))));
+    for _ in 0..2 {
+        assert!(matches!(pool.trim(), Err(Error::Device(_))));
+        kept.push(take(&pool, 2 * MIB)?);
+    }
     failures.store(0, Relaxed);
     free(&pool, kept)?;
     pool.trim().map(|_| assert_eq!(pool.stats().reserved, 0))
+}
+
+#[test]
+fn running_out_among_pinned_handles_names_the_mode_that_would_fit() -> Result<()> {
+    for mode in [PagingMode::Stitch, PagingMode::Move] {
+        let pool = Pool::builder(null().build()?).paging(mode).limit(32 * GIB).build()?;
+        cycle(&pool, 32 * GIB)?;
+        let pairs = (0..512).map(|_| Ok((take(&pool, 32 * MIB)?, take(&pool, 32 * MIB)?)));
+        let (mut kept, holes): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
+        free(&pool, holes)?;
+        match take(&pool, GIB) {
+            Ok(block) => kept.push(block),
+            Err(error) => assert!(error.to_string().contains("paging=move"), "{error}"),
+        }
+        assert_eq!(kept.len(), 512 + usize::from(mode == PagingMode::Move));
+        free(&pool, kept)?;
+    }
+    Ok(())
 }

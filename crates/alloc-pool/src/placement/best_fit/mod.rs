@@ -4,6 +4,7 @@
 mod arena;
 mod bins;
 mod borrow;
+mod claim;
 mod handles;
 mod idle;
 mod node;
@@ -11,7 +12,6 @@ mod ranges;
 mod stitches;
 mod stitching;
 mod verify;
-mod window;
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -44,7 +44,7 @@ pub(crate) struct BestFit {
     nodes: Nodes,
     /// By list.
     bins: Vec<Bins>,
-    /// By region index. Those that are gone have no bytes.
+    /// By region index. Regions and ranges that are gone have no bytes.
     areas: Vec<Area>,
     /// The `END` node of each address range.
     ends: Vec<Slot>,

@@ -10,8 +10,8 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::BestFit;
+use super::claim::Cost;
 use super::node::{END, NIL, Node, STITCHED, TAKEN};
-use super::window::Cost;
 use crate::piece::{Area, List, Piece, RegionIndex, Slot, Sources, Want};
 use crate::placement::Placement;
 use crate::placement::window::{Part, Window};
@@ -41,9 +41,13 @@ impl BestFit {
             self.visit_free(list, self.page?, |slot| holes.push(self.piece(slot)));
         }
         let enough = holes.iter().map(|hole| hole.size).sum::<u64>() >= want.size;
-        holes.sort_unstable_by_key(|hole| (hole.region, hole.offset));
-        let found = enough.then(|| self.stitches.find(&holes, want)).flatten();
-        let piece = found.map(|(stitch, offset)| self.take_run(&holes, stitch, offset, want.size));
+        let found = enough.then(|| {
+            holes.sort_unstable_by_key(|hole| (hole.region, hole.offset));
+            self.stitches.find(&holes, want)
+        });
+        let piece = found
+            .flatten()
+            .map(|(stitch, offset)| self.take_run(&holes, stitch, offset, want.size));
         self.holes = holes;
         piece
     }
