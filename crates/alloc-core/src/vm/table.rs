@@ -7,8 +7,14 @@ use super::{Handle, Paging};
 use crate::usage::Usage;
 use crate::{Backend, Error, Region, Result};
 
-/// A range, an offset in it, and the handle that the driver would not unmap there.
-type Stale = (Arc<Region>, u64, Arc<Handle>);
+/// A mapping that the driver would not undo.
+#[derive(Debug)]
+struct Stale {
+    range: Arc<Region>,
+    offset: u64,
+    handle: Arc<Handle>,
+    why: Error,
+}
 
 /// A range's id, and an offset in it.
 type Key = (u64, u64);
@@ -99,7 +105,7 @@ impl PageTable {
             }
             return Ok(());
         }
-        self.clear_the_way(to, offset)?;
+        self.check_clear(to, offset, len)?;
         // SAFETY: the caller's promises are passed on.
         self.usage.count(unsafe { self.paging()?.remap(from.at(start), to.at(offset), len) })?;
         self.remove(from, start, len);
@@ -160,13 +166,8 @@ impl PageTable {
 
     /// Tries again to undo the stale mappings.
     pub fn retry(&mut self) -> Result<()> {
-        self.retry_where(|_| true)
-    }
-
-    fn retry_where(&mut self, chosen: impl Fn(&Stale) -> bool) -> Result<()> {
         let mut result = Ok(());
-        let stale: Vec<_> = self.stale.extract_if(.., |stale| chosen(stale)).collect();
-        for (range, offset, handle) in stale {
+        for Stale { range, offset, handle, .. } in std::mem::take(&mut self.stale) {
             // SAFETY: nothing has touched it since it was given up.
             result = result.and(unsafe { self.unmap(&range, offset, handle) });
             self.release_if_last(range);
@@ -176,7 +177,7 @@ impl PageTable {
 
     /// The bytes of the handles that have only stale mappings.
     pub fn stale_bytes(&self) -> u64 {
-        let mut stale: Vec<_> = self.stale.iter().map(|(.., handle)| handle).collect();
+        let mut stale: Vec<_> = self.stale.iter().map(|stale| &stale.handle).collect();
         stale.sort_unstable_by_key(|handle| Arc::as_ptr(handle));
         let by_handle = stale.chunk_by(|a, b| Arc::ptr_eq(a, b));
         by_handle.filter(|all| Arc::strong_count(all[0]) == all.len()).map(|all| all[0].size).sum()
@@ -184,7 +185,7 @@ impl PageTable {
 
     /// Gives up the stale mappings of a lost device, with their handles and released ranges.
     pub fn abandon_stale(&mut self) {
-        for (range, _, handle) in std::mem::take(&mut self.stale) {
+        for Stale { range, handle, .. } in std::mem::take(&mut self.stale) {
             self.destroy_if_last(handle);
             self.release_if_last(range);
         }
@@ -200,13 +201,13 @@ impl PageTable {
         start: u64,
         mut next: impl FnMut(&Self) -> Option<Result<Arc<Handle>>>,
     ) -> Result<()> {
-        self.clear_the_way(range, start)?;
         let mut end = start;
         let mut map_all = || {
             while let Some(handle) = next(self).transpose()? {
-                // SAFETY: the caller vouches for both.
-                let mapped =
-                    self.usage.count(unsafe { self.paging()?.map(range.at(end), *handle) });
+                let mapped = self.check_clear(range, end, handle.size).and_then(|()| {
+                    // SAFETY: the caller vouches for both.
+                    self.usage.count(unsafe { self.paging()?.map(range.at(end), *handle) })
+                });
                 if let Err(error) = mapped {
                     self.destroy_if_last(handle);
                     return Err(error);
@@ -225,14 +226,13 @@ impl PageTable {
         map_all().inspect_err(|_| drop(unsafe { self.decommit(range, start, end - start) }))
     }
 
-    /// Undoes the stale mappings if one of them may lie in the way of new ones from `start` on.
-    fn clear_the_way(&mut self, range: &Region, start: u64) -> Result<()> {
-        let next = self.mappings.range((range.id(), start)..(range.id(), range.size())).next();
-        let end = next.map_or(range.size(), |(&(_, offset), _)| offset);
-        let in_the_way = |(other, offset, handle): &Stale| {
-            other.id() == range.id() && *offset < end && start < offset + handle.size
-        };
-        self.retry_where(in_the_way)
+    /// Fails if a stale mapping is in the way. Only the caller knows when it may be undone.
+    fn check_clear(&self, range: &Region, start: u64, len: u64) -> Result<()> {
+        let in_the_way =
+            self.stale.iter().find(|Stale { range: other, offset, handle, .. }| {
+                other.id() == range.id() && *offset < start + len && start < offset + handle.size
+            });
+        in_the_way.map_or(Ok(()), |stale| Err(stale.why.clone()))
     }
 
     /// Takes the mappings of `len` bytes out of the table. Anonymous ones come out as one.
@@ -275,9 +275,9 @@ impl PageTable {
         // SAFETY: the caller's promise is passed on.
         let result =
             self.usage.count(unsafe { self.paging()?.unmap(range.at(offset), handle.size) });
-        match result {
+        match result.clone() {
             Ok(()) => self.destroy_if_last(handle),
-            Err(_) => self.stale.push((range.clone(), offset, handle)),
+            Err(why) => self.stale.push(Stale { range: range.clone(), offset, handle, why }),
         }
         result
     }
