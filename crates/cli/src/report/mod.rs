@@ -11,7 +11,7 @@ mod verdict;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use millpond::Bytes;
+use millpond::{Bytes, Policy};
 
 use crate::destination::Destination;
 use crate::{Status, input, output};
@@ -42,7 +42,10 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
     let limit = args.limit.map(|Bytes(limit)| limit);
 
     let history = History::new(&trace);
-    let replays = Replays::new(&trace, history.peak.need()).with_context(|| name.clone())?;
+    // Only the page compares pools.
+    let policies = if target.is_some() { &Policy::all()[..] } else { &[Policy::BestFit] };
+    let replays =
+        Replays::new(&trace, history.peak.need(), policies).with_context(|| name.clone())?;
     let verdict = verdict::sentences(&trace, &history, &replays, limit)?;
     output::print(verdict.join("\n"))?;
 

@@ -23,7 +23,7 @@ pub(super) struct Run {
 
 #[derive(Debug)]
 pub(super) struct Replays {
-    /// Every pool, with no limit.
+    /// Each pool that was asked for, with no limit.
     pub(super) unlimited: Vec<Run>,
     /// Where best fit put each allocation with no limit: region and offset.
     pub(super) places: Vec<Option<(u64, u64)>>,
@@ -33,9 +33,9 @@ pub(super) struct Replays {
 
 impl Replays {
     /// No limit under `need` can be enough.
-    pub(super) fn new(trace: &Trace, need: u64) -> Result<Self> {
+    pub(super) fn new(trace: &Trace, need: u64, policies: &[Policy]) -> Result<Self> {
         let mut replays = Self { unlimited: Vec::new(), places: Vec::new(), tightest: None };
-        for policy in Policy::all() {
+        for &policy in policies {
             let mut replay = Replay::new(trace).limit(NO_LIMIT);
             if policy == Policy::BestFit {
                 replay = replay.on_placement(|placement| replays.places.push(placement.at));
@@ -60,18 +60,21 @@ pub(super) fn shortfall(trace: &Trace, limit: Option<u64>) -> Result<Option<Repl
 fn tightest(trace: &Trace, need: u64, unlimited: u64) -> Result<Option<(u64, Run)>> {
     // The answer is mostly a few pages over the need, so the search strides up from there.
     let (mut low, mut high) = (need.div_ceil(PAGE), unlimited.div_ceil(PAGE));
-    let mut stride = 1;
+    let (mut stride, mut best) = (1, None);
+    let under = |pages| -> Result<_> {
+        let run = measure(trace, Policy::BestFit, Replay::new(trace).limit(pages * PAGE))?;
+        Ok(run.outcome.is_ok().then_some((pages * PAGE, run)))
+    };
     while low < high {
         let pages = (low + stride - 1).min(low.midpoint(high));
-        if shortfall(trace, Some(pages * PAGE))?.is_some() {
+        if let Some(fit) = under(pages)? {
+            (high, best) = (pages, Some(fit));
+        } else {
             low = pages + 1;
             stride = (stride * 4).min(high);
-        } else {
-            high = pages;
         }
     }
-    let run = measure(trace, Policy::BestFit, Replay::new(trace).limit(high * PAGE))?;
-    Ok(run.outcome.is_ok().then_some((high * PAGE, run)))
+    if best.is_some() { Ok(best) } else { under(high) }
 }
 
 fn measure(trace: &Trace, policy: Policy, replay: Replay<'_>) -> Result<Run> {
