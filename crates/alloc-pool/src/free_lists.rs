@@ -11,6 +11,9 @@ use crate::front::Front;
 use crate::piece::{List, MAIN, Piece, RegionIndex, SPARE, Sources};
 use crate::placement::{EVER, Pick, Placement};
 
+/// How many lists are asked about out of turn.
+const RECENT: usize = 4;
+
 /// What a list is for. It outlasts the list's number, which is used again once the list closes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
@@ -118,9 +121,12 @@ pub(crate) struct FreeLists {
     closed: Vec<List>,
     /// The stream that was looked up last, and its list.
     last: (Stream, List),
-    /// The lists that have a stream, in the order in which they will be asked about. Each has the
-    /// fence, if any, that its [`Role::Fenced`] list waits for.
-    queue: VecDeque<(Role, Option<Fence>)>,
+    /// The lists that have a stream, in the order in which they will be asked about.
+    queue: VecDeque<Role>,
+    /// Those that last needed more than they had, and so are likeliest to hold much. Newest first.
+    recent: VecDeque<Role>,
+    /// The fence that each [`Role::Fenced`] list waits for, by the role that it came from.
+    fences: HashMap<Role, Fence, FixedState>,
     /// The lists of open captures.
     scratch: Vec<List>,
     per_stream: bool,
@@ -133,7 +139,8 @@ pub(crate) struct FreeLists {
 
 impl FreeLists {
     pub(crate) fn new(reuse: Reuse, separates_long_lived: bool) -> Self {
-        let (roles, by_role, closed, queue, scratch, first, several) = Default::default();
+        let (roles, by_role, closed, scratch, first, several) = Default::default();
+        let (queue, recent, fences) = Default::default();
         let (last, per_stream) = ((Stream::DEFAULT, MAIN), reuse == Reuse::SameStream);
         let mut lists = Self {
             roles,
@@ -141,6 +148,8 @@ impl FreeLists {
             closed,
             last,
             queue,
+            recent,
+            fences,
             scratch,
             per_stream,
             first,
@@ -201,7 +210,7 @@ impl FreeLists {
         self.roles[list as usize] = role;
         self.by_role.insert(role, list);
         match role {
-            Role::Blocks { stream: Some(_), .. } => self.queue.push_back((role, None)),
+            Role::Blocks { stream: Some(_), .. } => self.queue.push_back(role),
             Role::Capture(..) => self.scratch.push(list),
             _ => {}
         }
@@ -236,6 +245,12 @@ impl FreeLists {
         capture: Option<CaptureId>,
     ) -> Sources {
         self.several |= self.per_stream && *self.first.get_or_insert(stream) != stream;
+        let role = self.roles[list as usize];
+        if self.several && role.fenced().is_some() && self.recent.front() != Some(&role) {
+            self.recent.retain(|&other| other != role);
+            self.recent.truncate(RECENT - 1);
+            self.recent.push_front(role);
+        }
         let spare = if list == SPARE { Sources::NONE } else { SPARE };
         let cache = [list, self.fenced(list), spare];
         let Some(capture) = capture else { return Sources { near: cache, ..Sources::of(list) } };
@@ -266,7 +281,7 @@ impl FreeLists {
     }
 
     fn fenced(&self, list: List) -> List {
-        let role = self.roles[list as usize].fenced().filter(|_| self.several);
+        let role = self.roles[list as usize].fenced().filter(|_| !self.fences.is_empty());
         role.and_then(|role| self.by_role.get(&role).copied()).unwrap_or(Sources::NONE)
     }
 
@@ -275,23 +290,30 @@ impl FreeLists {
         self.several
     }
 
-    /// How many lists there are to ask about.
-    pub(crate) fn questions(&self) -> usize {
-        self.queue.len()
+    /// How many turns it takes to ask about every list.
+    pub(crate) fn turns(&self) -> usize {
+        RECENT + self.queue.len()
     }
 
-    /// The list that has gone longest without a question, unless it is that of `own`.
+    /// The question of this turn, unless it would be about `own`. After the recent lists come those
+    /// that have gone longest without one.
     pub(crate) fn ask(
         &mut self,
         placement: &impl Placement,
         own: Option<Stream>,
+        turn: usize,
     ) -> Option<Question> {
-        self.queue.rotate_left(self.queue.len().min(1));
-        let &(role @ Role::Blocks { stream, .. }, fence) = self.queue.back()? else { return None };
+        let role = if turn < RECENT {
+            // Among so few, each has its turn anyway.
+            *self.recent.get(turn).filter(|_| self.queue.len() > RECENT)?
+        } else {
+            self.queue.rotate_left(self.queue.len().min(1));
+            *self.queue.back()?
+        };
+        let (list, fence) = (*self.by_role.get(&role)?, self.fences.get(&role).copied());
         // Other lists are asked about even when they are empty, so that they close.
-        let is_moot =
-            role == self.roles[MAIN as usize] && fence.is_none() && placement.count(MAIN) == 0;
-        let stream = stream.filter(|_| stream != own && !is_moot)?;
+        let is_moot = list == MAIN && fence.is_none() && placement.count(MAIN) == 0;
+        let stream = self.stream(list).filter(|&stream| Some(stream) != own && !is_moot)?;
         Some(Question { stream, fence, role, now: placement.clock() })
     }
 
@@ -302,17 +324,20 @@ impl FreeLists {
         asked: Question,
         answer: Answer,
     ) -> bool {
-        // It is not there if another thread has heard of it since.
-        let place = self.queue.iter().rposition(|&entry| entry == (asked.role, asked.fence));
-        let (Some(place), Some(fenced)) = (place, asked.role.fenced()) else { return false };
-        let (list, is_unchanged) = (self.open(asked.role), placement.clock() == asked.now);
+        let Question { role, now, .. } = asked;
+        // Another thread may have heard of it since.
+        let list =
+            self.by_role.get(&role).filter(|_| self.fences.get(&role) == asked.fence.as_ref());
+        let (Some(&list), Some(fenced)) = (list, role.fenced()) else { return false };
         let (time, fence) = match answer {
             Answer::Finished => (EVER, None),
-            Answer::Idle => (asked.now, None),
-            Answer::Fenced(fence) => (asked.now, Some(fence)),
-            Answer::Unknown => return false,
+            Answer::Idle => (now, None),
+            Answer::Fenced(fence) if self.several => (now, Some(fence)),
+            _ => return false,
         };
-        self.queue[place].1 = fence;
+        self.fences.remove(&role);
+        self.fences.extend(fence.map(|fence| (role, fence)));
+        let is_unchanged = placement.clock() == now;
         let mut pieces = placement.empty(list, time);
         let is_done = fence.is_none() && (is_unchanged || time == EVER);
         if is_done {
@@ -320,9 +345,11 @@ impl FreeLists {
         }
         // A list that was used since the last question keeps its number, by which a plan knows it.
         let is_unused = time == EVER || is_done && pieces.is_empty();
-        let closes = is_unused && list != MAIN && placement.count(list) == 0;
+        let closes = is_unused
+            && list != MAIN
+            && placement.count(list) == 0
+            && self.queue.pop_back_if(|last| *last == role).is_some();
         if closes {
-            self.queue.remove(place);
             pieces.extend(self.close(placement, list));
         }
         if let Some(&passed) = self.by_role.get(&fenced) {
@@ -450,11 +477,12 @@ mod tests {
     fn only_what_was_freed_before_a_question_becomes_spare() {
         let ((mut fit, pieces), mut lists) = (taken(3), FreeLists::new(Reuse::SameStream, false));
         let (stream, own) = (Stream::new(5), Some(Stream::DEFAULT));
+        lists.several = true;
         let [first, second] = [1, 2].map(|number| Answer::Fenced(Fence::new(stream, number)));
         let answers = [first, second, Answer::Idle];
         lists.put(&mut fit, &pieces[..1], lists.role(stream, false));
         for (index, answer) in answers.into_iter().enumerate() {
-            let asked = (0..2).find_map(|_| lists.ask(&fit, own)).unwrap();
+            let asked = (0..lists.turns()).find_map(|turn| lists.ask(&fit, own, turn)).unwrap();
             if index != 1 {
                 lists.put(&mut fit, &pieces[1 + index / 2..][..1], lists.role(stream, false));
             }

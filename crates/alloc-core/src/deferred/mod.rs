@@ -15,6 +15,9 @@ use fences::Fences;
 
 use crate::{Backend, Block, CaptureId, Error, ExtentState, Fence, Result, Stats, Stream, lock};
 
+/// How many streams that are still busy end a partial poll.
+const BUSY_STREAMS: usize = 8;
+
 /// Where memory goes once nothing can touch it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Destination {
@@ -68,6 +71,7 @@ struct Queue<T> {
     ready: [VecDeque<Free<T>>; 2],
     bytes: [u64; 2],
     popped: u64,
+    next_polled: Stream,
 }
 
 impl<T> Queue<T> {
@@ -96,7 +100,8 @@ impl<T> Queue<T> {
 impl<T> Default for Deferred<T> {
     fn default() -> Self {
         let (captures, fences, ready, bytes) = Default::default();
-        let queue = Queue { frozen: false, captures, fences, ready, bytes, popped: 0 };
+        let (popped, next_polled) = (0, Stream::new(0));
+        let queue = Queue { frozen: false, captures, fences, ready, bytes, popped, next_polled };
         Self { queue: Mutex::new(queue), can_release: AtomicBool::new(true) }
     }
 }
@@ -195,26 +200,44 @@ impl<T> Deferred<T> {
 
     /// Makes ready all that the device has finished with. Never waits.
     pub fn poll(&self, backend: &dyn Backend) -> Result<()> {
+        self.poll_from(backend, Stream::new(0), usize::MAX).map(drop)
+    }
+
+    /// Likewise, for a few streams in turn, so that its cost does not grow with their number.
+    pub fn poll_some(&self, backend: &dyn Backend) -> Result<()> {
+        let from = lock(&self.queue).next_polled;
+        let next = self.poll_from(backend, from, BUSY_STREAMS)?;
+        lock(&self.queue).next_polled = next;
+        Ok(())
+    }
+
+    /// Stops once so many streams were `busy`, and returns the one to go on from.
+    fn poll_from(&self, backend: &dyn Backend, from: Stream, mut busy: usize) -> Result<Stream> {
         self.fence(backend)?;
-        let mut from = Some(Stream::new(0));
+        let mut from = Some(from);
         while let Some(fence) = from.and_then(|from| lock(&self.queue).fences.first_from(from)) {
+            if busy == 0 {
+                return Ok(fence.stream());
+            }
             match backend.poll(fence) {
                 Ok(true) => {
                     let mut queue = lock(&self.queue);
                     let ready = queue.fences.passed(fence);
                     queue.make_ready(ready);
                 }
-                Ok(false) | Err(Error::Recording(_)) => from = after(fence.stream()),
+                Ok(false) | Err(Error::Recording(_)) => {
+                    (from, busy) = (after(fence.stream()), busy - 1)
+                }
                 Err(error) => return Err(error),
             }
         }
-        Ok(())
+        Ok(Stream::new(0))
     }
 
     /// Waits for the one fence that best frees `bytes`, unless something is ready already. Returns
     /// whether a [`poll`](Self::poll) will now get further.
     pub fn wait_for_bytes(&self, backend: &dyn Backend, bytes: u64) -> Result<bool> {
-        self.fence(backend)?;
+        self.poll(backend)?;
         let queue = lock(&self.queue);
         if queue.has_ready(Destination::Cache) || queue.has_ready(Destination::Device) {
             return Ok(true);

@@ -25,7 +25,8 @@ impl Engine<Planner> {
 
     fn plan_next_step(&self) {
         let mut state = self.state();
-        let next = state.placement.end_step();
+        let totals = self.totals(&state);
+        let next = state.placement.end_step(&totals);
         if matches!(next, Next::Nothing) {
             drop(state);
             return self.evict_if_needed();
@@ -34,7 +35,7 @@ impl Engine<Planner> {
         if lists.has_several() && lists.stream(placement.list()).is_some() {
             lists.adopt(placement, placement.list());
         }
-        let could_pay = |step: &Step| state.placement.could_pay(step, &self.totals(&state));
+        let could_pay = |step: &Step| state.placement.could_pay(step, &totals);
         let is_worth_solving = matches!(&next, Next::Solve(step) if could_pay(step));
         drop(state);
         if let Next::Solve(step) = &next {

@@ -86,9 +86,9 @@ impl<P: Front> Engine<P> {
         }
     }
 
-    /// Takes back all that the device has finished with, and keeps the guard. Never waits.
+    /// Takes back what the device has finished with, and keeps the guard. Never waits.
     pub(super) fn reclaim(&self) -> Result<DeviceGuard<'_>> {
-        self.deferred.poll(&**self.backend())?;
+        self.deferred.poll_some(&**self.backend())?;
         self.collect()
     }
 

@@ -15,16 +15,16 @@ const BYTES_A_QUESTION: u64 = 4 << 20;
 impl<P: Front> Engine<P> {
     /// Makes spare what streams other than `own` have passed. It asks, and never waits.
     pub(super) fn share(&self, own: Option<Stream>, bytes: u64) -> Result<()> {
-        let (mut budget, lists) =
-            (QUESTIONS + bytes / BYTES_A_QUESTION, self.state().lists.questions());
+        let (mut budget, turns) =
+            (QUESTIONS + bytes / BYTES_A_QUESTION, self.state().lists.turns());
         let mut flush = None;
-        for _ in 0..lists {
+        for turn in 0..turns {
             let mut guard = self.state();
             let State { placement, lists, .. } = &mut *guard;
             if budget == 0 || !self.deferred.can_release() {
                 break;
             }
-            let Some(mut asked) = lists.ask(placement, own) else { continue };
+            let Some(mut asked) = lists.ask(placement, own, turn) else { continue };
             drop(guard);
             let mut answer = self.ask(asked)?;
             if P::KEEPS_BLOCKS
@@ -47,7 +47,9 @@ impl<P: Front> Engine<P> {
     /// Asks every stream. An error is left for the next miss to report.
     pub(super) fn share_all(&self) {
         if self.state().lists.has_several() {
-            let _ = self.reclaim().map(drop).and_then(|()| self.share(None, u64::MAX));
+            let polled =
+                self.deferred.poll(&**self.backend()).and_then(|()| self.collect().map(drop));
+            let _ = polled.and_then(|()| self.share(None, u64::MAX));
             self.evict_if_needed();
         }
     }

@@ -63,8 +63,8 @@ impl<P: Front> Engine<P> {
             if P::SPLITS { self.totals(&state) } else { Stats::default() };
         let (needed, grown) = (peak_live.max(live + want.size), reserved + want.size);
         // A plan's idle memory must not cost the pool more than it could have saved.
-        let is_dear =
-            grown > needed + needed / PLAN_SLACK && self.memory.paging() == PagingMode::Stitch;
+        let is_dear = grown > needed + needed / PLAN_SLACK
+            && (self.memory.paging() == PagingMode::Stitch || state.lists.has_several());
         if is_dear && !tries.is_arena && state.placement.relax(grown) {
             return Ok(Attempt::Again(None));
         } else if !std::mem::replace(&mut tries.asked, true) && state.lists.has_several() {

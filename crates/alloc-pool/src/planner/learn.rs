@@ -130,6 +130,11 @@ impl Learner {
         }
     }
 
+    /// Drops a step that is not to be planned, and records none until the one after the next.
+    pub(super) fn sit_out(&mut self) {
+        (self.previous, self.has_steps, self.rest) = (Step::default(), true, self.rest.max(2));
+    }
+
     /// Ends the vote, and returns the list that leads it and by how much.
     pub(super) fn count_votes(&mut self) -> (List, u32) {
         let Leader(leader, lead) = std::mem::take(&mut self.leader);

@@ -43,6 +43,8 @@ pub(crate) struct Planner {
     /// The plan's step that is under way, or would be.
     step: usize,
     learner: Learner,
+    /// The bytes that this step has asked of other lists.
+    elsewhere: u64,
     /// The plan was made ahead. It waits for the first request, and is then taken at any cost.
     given: bool,
     /// A thread is solving a plan or taking its regions.
@@ -209,7 +211,7 @@ impl Placement for Planner {
         match self.fit.claim(want, site) {
             // A plan's own regions need no room to spare.
             Claim::Region(_) if self.starting => Claim::Region(want.size),
-            Claim::Region(_) => Claim::Region(self.fit.region_size(want.size, self.held())),
+            Claim::Region(_) => Claim::Region(self.fit.region_size(want, self.held())),
             Claim::Pages(mut window) => {
                 window.ceiling = self.ceiling.unwrap_or(window.ceiling);
                 Claim::Pages(window)
@@ -334,6 +336,9 @@ impl Planner {
             self.leave(why);
         }
         self.learner.vote(want.list);
+        if want.list != self.list {
+            self.elsewhere = self.elsewhere.saturating_add(want.size);
+        }
         // With no plan to widen, only the last two steps of a rest could go into one.
         if want.list == self.list
             && !self.on_plan
@@ -380,7 +385,7 @@ mod tests {
                 let piece = serve(&mut planner);
                 planner.put(piece.slot, MAIN);
             }
-            planner.end_step()
+            planner.end_step(&Stats::default())
         };
         let (Next::Nothing, Next::Solve(step)) = (step(), step()) else { panic!("no plan") };
         planner.replace_plan(solve(&step, &facts));

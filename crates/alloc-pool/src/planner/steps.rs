@@ -37,21 +37,28 @@ pub(crate) fn solve(step: &Step, facts: &Facts) -> Option<Plan> {
 
 impl Planner {
     /// Unless nothing is to be done, the caller goes on until [`conclude`](Self::conclude).
-    pub(crate) fn end_step(&mut self) -> Next {
+    pub(crate) fn end_step(&mut self, stats: &Stats) -> Next {
         // Another thread is ending a step too, and will decide for both.
         if self.starting {
             return Next::Nothing;
         }
         self.fit.tick();
-        let next = self.decide();
+        let next = self.decide(self.allowance(stats));
         self.is_untouched = false;
         self.starting = !matches!(next, Next::Nothing);
         self.given &= !self.starting;
         next
     }
 
-    fn decide(&mut self) -> Next {
+    fn decide(&mut self, allowance: u64) -> Next {
         let (leader, lead) = self.learner.count_votes();
+        // A plan would keep its memory all through the step from streams that could share it.
+        let is_shared = std::mem::take(&mut self.elsewhere) > allowance;
+        if is_shared && self.budget.is_some() && self.plan.is_some() {
+            self.leave(PlanExit::DoesNotPay);
+            self.last_exit = Some(PlanExit::DoesNotPay);
+            self.give_up();
+        }
         if let Some(plan) = self.plan.clone().filter(|_| self.on_plan) {
             let (this, next) = (plan.step(self.step), plan.step(self.step + 1));
             if self.schedule.position() == this.start && lead == 0 {
@@ -79,6 +86,10 @@ impl Planner {
         if leader != self.list && lead as usize > step.len() {
             self.list = leader;
             self.give_up();
+            return Next::Nothing;
+        }
+        if is_shared && self.plan.is_none() {
+            self.learner.sit_out();
             return Next::Nothing;
         }
         match self.learner.absorb(step) {
@@ -214,7 +225,7 @@ impl Planner {
     /// `kept` bytes live.
     fn budget_for(&self, size: u64, kept: u64, stats: &Stats) -> Option<u64> {
         let (page, varies) = (self.fit.page(), self.learner.varies());
-        let budget = stats.peak_reserved + (stats.peak_reserved / ALLOWANCE).max(page.unwrap_or(0));
+        let budget = stats.peak_reserved + self.allowance(stats);
         // Large blocks that outlive each step and change size, as a key-value cache does, pack well
         // only if they can use the step's memory too.
         if varies && kept > size / 4 {
@@ -226,6 +237,10 @@ impl Planner {
         let in_a_hole = self.fit.largest_free(self.list) >= size;
         (in_a_hole || may_reshape && stats.reserved.saturating_sub(idle) + size <= budget)
             .then_some(budget)
+    }
+
+    fn allowance(&self, stats: &Stats) -> u64 {
+        (stats.peak_reserved / ALLOWANCE).max(self.fit.page().unwrap_or(0))
     }
 
     fn moves_pages(&self) -> bool {

@@ -33,10 +33,10 @@ impl BestFit {
         best.map(|run| self.take_from(run, want)).or_else(|| self.take_stitched(want, lists))
     }
 
-    /// Likewise, but small holes may be countless, so a small block tries each list's best first.
+    /// Likewise, but holes may be countless, so it looks at all only if no list's best will do.
     pub(super) fn take_quickly(&mut self, want: Want, lists: &[List]) -> Option<Piece> {
         let best_of = |&list: &List| {
-            let bins = self.bins.get(list as usize).filter(|_| self.is_small(want.size))?;
+            let bins = self.bins.get(list as usize)?;
             let slot = bins.find(&self.nodes.view(), want.size).or_else(|| self.tails(list).next());
             self.run_around(slot?, want, lists)
         };

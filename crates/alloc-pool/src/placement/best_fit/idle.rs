@@ -55,9 +55,16 @@ impl BestFit {
     }
 
     pub(super) fn idle_nodes(&self, from: &dyn Fn(List) -> bool) -> Vec<Slot> {
-        let lists = (0..self.bins.len() as List).filter(|&list| from(list));
-        let large = lists.flat_map(|list| self.free_nodes(list, self.page.unwrap_or(0)));
-        large.filter(|&slot| self.idle_in(slot) > 0).collect()
+        let tails = self.ends.iter().map(|&end| self.nodes[end].prev);
+        let mut found: Vec<_> = tails
+            .filter(|&tail| self.nodes[tail].is_free() && from(self.nodes[tail].state))
+            .collect();
+        for (_, bins) in (0..).zip(&self.bins).filter(|(list, bins)| bins.len() > 0 && from(*list))
+        {
+            bins.visit(&self.nodes, self.page.unwrap_or(0), &mut |slot| found.push(slot));
+        }
+        found.retain(|&slot| self.idle_in(slot) > 0);
+        found
     }
 
     /// The idle bytes of the chosen lists, whether or not they are being counted.

@@ -28,7 +28,7 @@ use crate::piece::{Area, List, Piece, RegionIndex, Slot, Sources, Want};
 /// The least that is worth a device call, and what region sizes are rounded to.
 const REGION_STEP: u64 = 2 << 20;
 
-/// A new region adds at least this fraction of what is reserved. Larger steps leave more of the
+/// A new region adds at least this fraction of what its list has taken. Larger steps leave more of the
 /// last region unused; smaller ones leave more regions, each with an end too small to use.
 const GROWTH_DIVISOR: u64 = 16;
 
@@ -46,6 +46,8 @@ pub(crate) struct BestFit {
     bins: Vec<Bins>,
     /// By region index. Regions and ranges that are gone have no bytes.
     areas: Vec<Area>,
+    /// By list, the bytes of all the regions that were ever added for it.
+    grown: Vec<u64>,
     /// The `END` node of each address range.
     ends: Vec<Slot>,
     gaps: BTreeSet<Slot>,
@@ -76,13 +78,21 @@ impl BestFit {
         Self { stitching, ..self }
     }
 
-    /// How large a new region for `need` bytes should be, if `ignored` bytes did not exist.
-    pub(crate) fn region_size(&self, need: u64, ignored: u64) -> u64 {
+    /// How large a new region for `want` should be, if `ignored` bytes did not exist.
+    pub(crate) fn region_size(&self, want: Want, ignored: u64) -> u64 {
         let sizes = self.areas.iter().map(|area| area.size).filter(|&size| size > 0);
         // Where the device allows few regions, the last ones have to go further.
         let scarce = self.max_regions.saturating_sub(sizes.clone().count() as u64) / 8;
-        let step = (sizes.sum::<u64>() - ignored) / GROWTH_DIVISOR.min(scarce.max(1));
-        need.max(step).next_multiple_of(REGION_STEP.max(self.quantum))
+        let all = sizes.sum::<u64>() - ignored;
+        let step = match scarce {
+            // Or each of many busy streams would take its fraction of the whole pool.
+            GROWTH_DIVISOR.. => {
+                all.min(self.grown.get(want.list as usize).map_or(0, |&bytes| bytes))
+                    / GROWTH_DIVISOR
+            }
+            _ => all / scarce.max(1),
+        };
+        want.size.max(step).next_multiple_of(REGION_STEP.max(self.quantum))
     }
 }
 
@@ -123,7 +133,7 @@ impl Placement for BestFit {
 
     fn claim(&mut self, want: Want, site: Site) -> Claim {
         match (site, self.page) {
-            (Site::Anywhere { .. }, None) => Claim::Region(self.region_size(want.size, 0)),
+            (Site::Anywhere { .. }, None) => Claim::Region(self.region_size(want, 0)),
             (Site::Anywhere { from, headroom }, _) => {
                 self.claim_anywhere(want, from, headroom).map_or(Claim::Addresses, Claim::Pages)
             }
@@ -171,7 +181,8 @@ impl Placement for BestFit {
         slots.sort_unstable_by_key(|&slot| self.nodes[slot].freed_at);
         let mut pieces: Vec<_> = slots.into_iter().map(|slot| self.piece(slot)).collect();
         pieces.iter().for_each(|p| _ = self.isolate(p.slot, p.offset, p.offset + p.size));
-        let stitches = self.withdraw_stitches(self.stitches.used_by(time), &|other| other == list);
+        let stitches =
+            self.withdraw_stitches(self.stitches.used_by(list, time), &|other| other == list);
         pieces.extend(stitches.into_iter().map(|(piece, _)| piece));
         pieces
     }

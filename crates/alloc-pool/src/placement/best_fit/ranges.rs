@@ -200,6 +200,9 @@ impl BestFit {
     }
 
     pub(super) fn add_region(&mut self, area: Area, want: Want) -> Piece {
+        self.grown.resize(self.grown.len().max(want.list as usize + 1), 0);
+        let grown = &mut self.grown[want.list as usize];
+        *grown = grown.saturating_add(area.size);
         let slot = self.add_area(area, TAKEN);
         self.shorten(slot, want.size, want.list);
         self.piece(slot)

@@ -185,11 +185,11 @@ impl Stitches {
         unused.into_iter().map(|(index, _)| index).collect()
     }
 
-    /// Those of which no piece was freed after `time`.
-    pub(super) fn used_by(&self, time: u64) -> Vec<RegionIndex> {
+    /// Those that `list` has used, and of which no piece was freed after `time`.
+    pub(super) fn used_by(&self, list: List, time: u64) -> Vec<RegionIndex> {
         (0..)
             .zip(&self.all)
-            .filter(|(_, stitch)| stitch.used_at <= time)
+            .filter(|(_, stitch)| stitch.used_at <= time && stitch.lists.contains(&list))
             .map(|(index, _)| index)
             .collect()
     }

@@ -14,7 +14,7 @@ pub(crate) use quotas::Kind;
 use recency::Recency;
 
 use super::{Claim, Pick, Placement, Site, Window};
-use crate::piece::{Area, List, Piece, RegionIndex, Slot, Sources, Want};
+use crate::piece::{Area, List, Piece, RegionIndex, SPARE, Slot, Sources, Want};
 
 /// A size and an alignment.
 type Key = (u64, u64);
@@ -195,7 +195,8 @@ impl Placement for SizeClasses {
         let class = &mut self.classes[entry.class as usize];
         let stock = class.stock(list);
         stock.free.push_back(slot);
-        if stock.free.len() - 1 + stock.granted == self.max_blocks {
+        // The bound is for each stream, and spare blocks come from them all.
+        if stock.free.len() - 1 + stock.granted == self.max_blocks && list != SPARE {
             self.crowded.push((entry.class, list));
         }
         self.clock += 1;
@@ -300,7 +301,9 @@ impl Placement for SizeClasses {
                 if *free != by_age.remove(&(index, list)).unwrap_or_default() {
                     return Err(format!("the class {:?} disagrees with the ages", class.key));
                 }
-                if free.len() + granted > self.max_blocks && !self.crowded.contains(&(index, list))
+                if free.len() + granted > self.max_blocks
+                    && list != SPARE
+                    && !self.crowded.contains(&(index, list))
                 {
                     return Err(format!("the class {:?} is over its bound unseen", class.key));
                 }
