@@ -38,9 +38,9 @@ pub(crate) struct Want {
 /// The lists that a request may draw on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sources {
-    /// Its own come first.
+    /// Its stream's lists, own first, and the spare one; or in a capture, its group's scratch.
     pub(crate) near: [List; 3],
-    /// These should give no more than the near ones leave lacking, even with a stitch.
+    /// In a capture, the cache. It should give no more than the near ones leave lacking, even with a stitch.
     pub(crate) far: [List; 3],
 }
 

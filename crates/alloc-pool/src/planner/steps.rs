@@ -52,7 +52,8 @@ impl Planner {
 
     fn decide(&mut self, allowance: u64) -> Next {
         let (leader, lead) = self.learner.count_votes();
-        // A plan would keep its memory all through the step from streams that could share it.
+        // A plan would keep its memory all through the step from streams that could share it. One
+        // that was given has no budget, and stays.
         let is_shared = std::mem::take(&mut self.elsewhere) > allowance;
         if is_shared && self.budget.is_some() && self.plan.is_some() {
             self.leave(PlanExit::DoesNotPay);

@@ -1,7 +1,7 @@
 //! Learning a plan, following it, and leaving it.
 
 use millpond_alloc_core::null::NullBuilder;
-use millpond_alloc_core::{Backend, Capture, Error, PlanExit, Request, Result, Stream};
+use millpond_alloc_core::{Backend, Capture, Error, PagingMode, PlanExit, Request, Result, Stream};
 use millpond_alloc_pool::{Policy, Pool};
 
 use crate::script::*;
@@ -386,5 +386,43 @@ fn a_rest_ends_though_two_streams_are_equally_busy() -> Result<()> {
     pool.set_max_cached(None)?;
     run(70)?;
     assert!(pool.stats().planned > 0);
+    Ok(())
+}
+
+/// Steps that repeat on three streams, with a few waits for the device, and one larger step.
+fn peak_of_a_random_job(policy: Policy, mode: PagingMode, seed: u64) -> Result<(u64, u64)> {
+    let device = null().manual_fences().build()?;
+    let pool = Pool::builder(&device).policy(policy).paging(mode).build()?;
+    for step in 0..10 {
+        let (mut rng, mut live) = (fastrand::Rng::with_seed(seed), Vec::new());
+        for index in 0..60 {
+            let stream = Stream::new(if rng.u8(..4) == 0 { rng.u64(..=seed % 3) } else { 0 });
+            let size = rng.u64(1..400) * MIB * if (step, index % 5) == (7, 0) { 2 } else { 1 };
+            device.queue_work(stream);
+            live.push(take_on(&pool, size, stream)?);
+            while !live.is_empty() && rng.u8(..100) < 47 {
+                free(&pool, [live.swap_remove(rng.usize(..live.len()))])?;
+            }
+            if rng.u8(..20) == 0 {
+                device.finish_all();
+            }
+        }
+        free(&pool, live)?;
+        device.finish_all();
+        pool.end_step();
+    }
+    Ok((pool.stats().peak_reserved, pool.stats().peak_live))
+}
+
+#[test]
+fn with_paging_it_wastes_at_most_a_point_more_than_best_fit() -> Result<()> {
+    for (mode, seed) in [PagingMode::Stitch, PagingMode::Move]
+        .into_iter()
+        .flat_map(|mode| (0..30).map(move |seed| (mode, seed)))
+    {
+        let (fit, live) = peak_of_a_random_job(Policy::BestFit, mode, seed)?;
+        let (planned, _) = peak_of_a_random_job(Policy::Planned, mode, seed)?;
+        assert!(planned <= fit + live / 100, "{mode}, seed {seed}: {planned} for {fit}");
+    }
     Ok(())
 }

@@ -204,3 +204,77 @@ fn a_pool_with_one_stream_asks_nothing() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn holes_that_a_trim_leaves_go_on_serving_their_busy_stream() -> Result<()> {
+    each(vec![Policy::BestFit], roomy, |pool, device, _| {
+        let pairs = (0..100).map(|_| Ok((take(pool, MIB / 2)?, take(pool, MIB / 2)?)));
+        let (mut kept, holes): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
+        free(pool, holes)?;
+        pool.trim()?;
+        let reserved = device.counts().reserved;
+        kept.extend(take_many(pool, 100, MIB / 2)?);
+        assert_eq!(device.counts().reserved, reserved);
+        free(pool, kept)
+    })
+}
+
+#[test]
+fn streams_together_may_keep_more_of_a_size_class_than_one_may() -> Result<()> {
+    let device = roomy(null()).build()?;
+    let (pool, all) =
+        (Pool::builder(&device).policy(Policy::Bucket).build()?, streams::<4>(&device));
+    for _ in 0..4 {
+        let blocks = all.map(|stream| work(&pool, &device, &[4 * KIB; 50], stream));
+        blocks.into_iter().try_for_each(|blocks| free(&pool, blocks?))?;
+        device.finish_all();
+        pool.end_step();
+    }
+    assert_eq!(pool.stats().misses, 200);
+    Ok(())
+}
+
+#[test]
+fn many_busy_streams_do_not_hide_the_one_that_has_just_finished() -> Result<()> {
+    let device = roomy(null()).build()?;
+    let pool = Pool::builder(&device).build()?;
+    for busy in streams::<100>(&device) {
+        free(&pool, work(&pool, &device, &[2 * MIB], busy)?)?;
+    }
+    for stream in streams::<8>(&device).repeat(2) {
+        free(&pool, work(&pool, &device, &[MIB; 256], stream)?)?;
+        device.finish(stream);
+    }
+    assert_took_about(&device, 456 * MIB);
+    Ok(())
+}
+
+#[test]
+fn a_new_stream_does_not_take_a_share_of_all_the_fixed_regions() -> Result<()> {
+    let device = roomy(null().fixed()).build()?;
+    let pool = Pool::builder(&device).build()?;
+    let mut kept = vec![take(&pool, 8 * GIB)?];
+    for stream in streams::<32>(&device) {
+        kept.extend(work(&pool, &device, &[KIB], stream)?);
+    }
+    assert_took_about(&device, 8 * GIB);
+    free(&pool, kept)
+}
+
+#[test]
+fn a_miss_polls_no_more_fences_for_more_busy_streams() -> Result<()> {
+    let [few, many] = [32, 512].map(|count| -> Result<u64> {
+        let (device, asked) = counting_questions()?;
+        let pool = Pool::builder(&device).build()?;
+        for user in (1..=count).map(Stream::new) {
+            let block = take(&pool, KIB)?;
+            pool.mark_used(&block, user)?;
+            free(&pool, [block])?;
+        }
+        asked.store(0, Relaxed);
+        free(&pool, take_many(&pool, 20, 8 * MIB)?)?;
+        Ok(asked.load(Relaxed))
+    });
+    assert!(many? <= few?);
+    Ok(())
+}
