@@ -27,17 +27,19 @@ impl BestFit {
                 while nodes[tail].state != list || nodes[tail].size < size {
                     tail = nodes[*ends.next()?].prev;
                 }
+                if size < self.small {
+                    return Some(self.cut_back(tail, size));
+                }
                 tail
             }
         };
         let Node { region, offset, size: whole, bin, .. } = nodes[hole];
-        if (size < self.small) & ((whole > 2 * self.small) | (bin == TAIL)) {
-            cold_path();
-            return Some(self.cut_back(hole, size));
-        }
         let slot = if whole == size {
             nodes[hole].state = TAKEN;
             hole
+        } else if (size < self.small) & (whole > 2 * self.small) {
+            cold_path();
+            return Some(self.cut_back(hole, size));
         } else {
             let front = nodes.split_off_front(hole, size);
             if bin != TAIL {
