@@ -69,6 +69,8 @@ impl Driver {
         self.deinitialized = false;
         self.prompt = false;
         self.capture_status = None;
+        self.spare_streams = None;
+        self.racing_capture = None;
         self.captures.clear();
         self.calls.clear();
         self.faults.clear();
@@ -101,6 +103,13 @@ impl Driver {
         counts
     }
 
+    fn stream_named(&mut self, stream: &str) -> Option<driver::Handle> {
+        match stream.parse().ok()? {
+            default @ 0..=2 => self.stream(default).ok(),
+            handle => Some(self.heirs.get(&handle).copied().unwrap_or(handle)),
+        }
+    }
+
     fn command(&mut self, command: &str) -> Option<String> {
         let index =
             |word: &str| word.parse::<usize>().ok().filter(|&index| index < driver::DEVICES);
@@ -123,12 +132,11 @@ impl Driver {
             ["capture-status", status] => self.capture_status = Some(status.parse().ok()?),
             ["clear-faults"] => (self.faults, self.capture_status) = (Vec::new(), None),
             [verb @ ("hold" | "release"), stream] => {
-                let stream = match stream.parse().ok()? {
-                    0 | 1 => self.stream(0).ok()?,
-                    stream => stream,
-                };
+                let stream = self.stream_named(stream)?;
                 self.streams.get_mut(&stream)?.held = verb == "hold";
             }
+            ["reuse-streams"] => self.spare_streams = Some(Vec::new()),
+            ["race-capture", stream] => self.racing_capture = Some(self.stream_named(stream)?),
             ["finish"] => {
                 self.call = "the end of all queued work";
                 for context in self.contexts.keys().copied().collect::<Vec<_>>() {

@@ -43,6 +43,8 @@ impl Device {
 pub(crate) struct Context {
     pub(crate) device: usize,
     pub(crate) legacy: Handle,
+    /// Each thread's default stream.
+    pub(crate) per_thread: BTreeMap<u64, Handle>,
     /// Devices whose plain memory this context's kernels may use.
     pub(crate) peers: Vec<usize>,
 }
@@ -66,6 +68,14 @@ pub(crate) struct Driver {
     /// Every context there has been.
     pub(crate) primaries: Vec<Handle>,
     pub(crate) streams: BTreeMap<Handle, Stream>,
+    /// The handles of destroyed streams, if a test has asked for new streams to get them.
+    pub(crate) spare_streams: Option<Vec<Handle>>,
+    /// The streams that have such a handle.
+    pub(crate) heirs: BTreeMap<Handle, Handle>,
+    /// A stream on which a capture begins right after the next look at its status.
+    pub(crate) racing_capture: Option<Handle>,
+    /// Each green context's device.
+    pub(crate) greens: BTreeMap<Handle, usize>,
     pub(crate) events: BTreeMap<Handle, Event>,
     pub(crate) captures: BTreeMap<Handle, Capture>,
     pub(crate) graphs: BTreeMap<Handle, Vec<Work>>,
@@ -210,8 +220,11 @@ impl Driver {
     pub(crate) fn retain_primary(&mut self, device: usize) -> Handle {
         if self.devices[device].retains == 0 {
             let (context, legacy) = (self.new_handle(), self.new_handle());
-            self.streams.insert(legacy, Stream::new(context, false));
-            self.contexts.insert(context, Context { device, legacy, peers: Vec::new() });
+            self.streams.insert(legacy, Stream::default_of(context, false));
+            self.contexts.insert(
+                context,
+                Context { device, legacy, per_thread: BTreeMap::new(), peers: Vec::new() },
+            );
             self.devices[device].primary = context;
             self.primaries.push(context);
         }
@@ -229,11 +242,10 @@ impl Driver {
         }
         self.drain(context);
         let before = self.census();
-        let legacy = self.contexts.get(&context).map(|context| context.legacy);
         self.events.retain(|_, event| event.context != context);
         self.modules.retain(|_, owner| *owner != context);
         self.captures.retain(|_, capture| capture.context != context);
-        self.streams.retain(|&id, stream| stream.context != context || Some(id) == legacy);
+        self.streams.retain(|_, stream| stream.context != context || stream.is_default);
         let owned = self.memory.spans.iter().filter(|(_, span)| span.context == Some(context));
         for address in owned.map(|(&address, _)| address).collect::<Vec<_>>() {
             self.remove_span(address);
@@ -251,14 +263,14 @@ impl Driver {
         let spans = |kinds: &[Kind]| {
             self.memory.spans.values().filter(|s| kinds.contains(&s.kind) && !s.freed).count()
         };
-        let streams = self.streams.values().filter(|stream| !stream.destroyed).count();
+        let streams = self.streams.values().filter(|s| !s.destroyed && !s.is_default).count();
         [
             ("allocations", spans(&[Kind::Plain, Kind::Ordered, Kind::Graph])),
             ("pinned", spans(&[Kind::Pinned, Kind::Registered])),
             ("mappings", spans(&[Kind::Mapped])),
             ("ranges", self.memory.ranges.len()),
             ("handles", self.memory.handles.len()),
-            ("streams", streams - self.contexts.len()),
+            ("streams", streams),
             ("events", self.events.len()),
             ("captures", self.captures.len()),
             ("graphs", self.graphs.len() + self.executables.len()),

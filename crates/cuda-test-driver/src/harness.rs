@@ -194,6 +194,17 @@ impl Controls {
         self.send(&format!("release {}", stream.addr()));
     }
 
+    /// Gives new streams the handles of those that are destroyed from now on, as a real driver may.
+    pub fn reuse_stream_handles(&self) {
+        self.send("reuse-streams");
+    }
+
+    /// Begins a relaxed capture on a `CUstream` just after `cuStreamIsCapturing` has next said that
+    /// there is none, as another thread could.
+    pub fn race_a_capture<T>(&self, stream: *mut T) {
+        self.send(&format!("race-capture {}", stream.addr()));
+    }
+
     /// Runs work as soon as it is queued, unless it is held, as a GPU that outruns the host does.
     pub fn run_promptly(&self) {
         self.send("prompt");

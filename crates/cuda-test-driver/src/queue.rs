@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use crate::capture::Clock;
-use crate::driver::{Driver, Handle, unknown};
+use crate::driver::{Driver, Handle, thread_id, unknown};
 use crate::memory::{User, read_host, write_host};
 use crate::ptx::Launch;
 use crate::status::{self, Failure, Result, refusal, require};
@@ -74,6 +74,9 @@ pub(crate) struct Stream {
     pub(crate) context: Handle,
     /// It takes turns with its context's legacy stream.
     pub(crate) blocking: bool,
+    /// The legacy stream, or a thread's. The program neither makes nor destroys it.
+    pub(crate) is_default: bool,
+    pub(crate) green: Option<Handle>,
     /// Destroyed, but its work may be unfinished.
     pub(crate) destroyed: bool,
     /// Polls never finish its work.
@@ -87,6 +90,10 @@ pub(crate) struct Stream {
 impl Stream {
     pub(crate) fn new(context: Handle, blocking: bool) -> Self {
         Self { context, blocking, ..Self::default() }
+    }
+
+    pub(crate) fn default_of(context: Handle, blocking: bool) -> Self {
+        Self { is_default: true, ..Self::new(context, blocking) }
     }
 
     fn submitted(&self) -> u64 {
@@ -109,16 +116,38 @@ pub(crate) struct Event {
 }
 
 impl Driver {
-    /// The stream that a caller's handle means. 0 and 1 are the current context's legacy stream.
+    /// The stream that a caller's handle means. In the current context, 0 and 1 are the legacy
+    /// stream, and 2 is the calling thread's.
     pub(crate) fn stream(&mut self, handle: Handle) -> Result<Handle> {
-        require!(handle != 2, NOT_SUPPORTED, "the test driver has no per-thread default stream");
+        let id = self.stream_even_if_detached(handle)?;
+        let attached = self.streams[&id].green.is_none_or(|green| self.greens.contains_key(&green));
+        require!(attached, STREAM_DETACHED, "the green context of stream {id:#x} was destroyed");
+        Ok(id)
+    }
+
+    pub(crate) fn stream_even_if_detached(&mut self, handle: Handle) -> Result<Handle> {
         if handle <= 1 {
             let context = self.current()?;
             return Ok(self.contexts[&context].legacy);
+        } else if handle == 2 {
+            let (context, new) = (self.current()?, self.new_handle());
+            let all = self.contexts.get_mut(&context).map(|context| &mut context.per_thread);
+            let id = all.map_or(new, |all| *all.entry(thread_id()).or_insert(new));
+            self.streams.entry(id).or_insert_with(|| Stream::default_of(context, true));
+            return Ok(id);
         }
-        let stream = self.streams.get(&handle).filter(|stream| !stream.destroyed);
+        let id = self.heirs.get(&handle).copied().unwrap_or(handle);
+        let stream = self.streams.get(&id).filter(|stream| !stream.destroyed);
         self.owned_by(stream.ok_or_else(|| unknown("stream", handle))?.context)?;
-        Ok(handle)
+        Ok(id)
+    }
+
+    /// Gives the handle that its maker gets.
+    pub(crate) fn add_stream(&mut self, stream: Stream) -> Handle {
+        let id = self.new_handle();
+        self.streams.insert(id, stream);
+        let inherited = self.spare_streams.as_mut().and_then(Vec::pop);
+        inherited.inspect(|&handle| _ = self.heirs.insert(handle, id)).unwrap_or(id)
     }
 
     pub(crate) fn event(&self, handle: Handle) -> Result<Event> {

@@ -50,6 +50,7 @@ codes! {
     STREAM_CAPTURE_IMPLICIT = 906, "the legacy stream would depend on a capturing stream";
     CAPTURED_EVENT = 907, "operation not permitted on an event last recorded in a capture";
     STREAM_CAPTURE_WRONG_THREAD = 908, "capture was ended from another thread";
+    STREAM_DETACHED = 917, "the stream's green context has been destroyed";
     UNKNOWN = 999, "unknown error";
 }
 

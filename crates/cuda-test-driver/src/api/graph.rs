@@ -45,7 +45,10 @@ export! {
     }
 
     fn cuStreamIsCapturing(driver, stream: Handle, out: Out<u32>) {
-        out.set(capture_status(driver, stream)?.0)
+        out.set(capture_status(driver, stream)?.0)?;
+        let stream = driver.stream(stream)?;
+        let racing = driver.racing_capture.take_if(|racing| *racing == stream);
+        racing.map_or(Ok(()), |stream| driver.begin_capture(stream, Mode::Relaxed))
     }
 
     // The later parameters, which ask for the graph so far, are left untouched.

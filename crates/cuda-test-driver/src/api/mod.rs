@@ -18,6 +18,7 @@ macro_rules! export {
 mod copy;
 mod device;
 mod graph;
+mod green;
 mod kernel;
 mod memory;
 mod paging;

@@ -11,9 +11,8 @@ const DISABLE_TIMING: u32 = 2;
 
 fn create_stream(driver: &mut Driver, out: Out<Handle>, flags: u32) -> Result {
     require!(flags < 2, INVALID_VALUE, "{flags:#x} has unknown flags");
-    let (context, handle) = (driver.current()?, driver.new_handle());
-    driver.streams.insert(handle, Stream::new(context, flags == 0));
-    out.set(handle)
+    let context = driver.current()?;
+    out.set(driver.add_stream(Stream::new(context, flags == 0)))
 }
 
 /// Waits for, or asks after, work of this context.
@@ -72,10 +71,11 @@ export! {
         create_stream(driver, out, flags)
     }
 
-    fn cuStreamDestroy_v2(driver, stream: Handle) {
-        require!(stream > 2, INVALID_HANDLE, "a default stream cannot be destroyed");
-        let stream = driver.stream(stream)?;
+    fn cuStreamDestroy_v2(driver, handle: Handle) {
+        require!(handle > 2, INVALID_HANDLE, "a default stream cannot be destroyed");
+        let stream = driver.stream_even_if_detached(handle)?;
         driver.forbid_capturing(stream)?;
+        driver.spare_streams.iter_mut().for_each(|spare| spare.push(handle));
         driver.streams.entry(stream).and_modify(|stream| stream.destroyed = true);
         driver.forget_if_done(stream);
         Ok(())
@@ -83,7 +83,13 @@ export! {
 
     fn cuStreamGetCtx(driver, stream: Handle, out: Out<Handle>) {
         let stream = driver.stream(stream)?;
-        out.set(driver.streams[&stream].context)
+        out.set(driver.streams[&stream].green.unwrap_or(driver.streams[&stream].context))
+    }
+
+    fn cuStreamGetCtx_v2(driver, stream: Handle, context: Out<Handle>, green: Out<Handle>) {
+        let stream = driver.stream(stream)?;
+        let stream = &driver.streams[&stream];
+        context.set(stream.context).and(green.set(stream.green.unwrap_or(0)))
     }
 
     fn cuStreamGetFlags(driver, stream: Handle, out: Out<u32>) {
@@ -92,7 +98,9 @@ export! {
     }
 
     fn cuStreamGetId(driver, stream: Handle, out: Out<u64>) {
-        out.set(driver.stream(stream)?)
+        let stream = driver.stream(stream)?;
+        driver.forbid_capturing(stream)?;
+        out.set(stream)
     }
 
     fn cuStreamQuery(driver, stream: Handle) {

@@ -106,3 +106,42 @@ fn a_peer_copy_names_the_right_contexts() {
     ok!(cuStreamSynchronize(rig.a));
     assert_eq!(peek(there), 9);
 }
+
+#[test]
+fn each_thread_has_a_default_stream_that_takes_turns_with_the_legacy_one() {
+    let rig = Rig::new();
+    let (own, context) = (|| std::ptr::without_provenance_mut(2), &rig.context);
+    rig.controls().hold_stream(own());
+    rig.fill(1, own());
+    let query = || context.bind_to_thread().map_or(1, |()| raw!(cuStreamQuery(own())));
+    assert_eq!((query(), on_another_thread(query)), (NOT_READY, 0));
+    assert_eq!(rig.peek(), 1);
+}
+
+#[test]
+fn a_new_stream_can_get_an_old_handle_but_neither_its_id_nor_its_work() {
+    let rig = Rig::new();
+    rig.controls().reuse_stream_handles();
+    let id_of = |stream| {
+        let mut id = 0;
+        ok!(cuStreamGetId(stream, &mut id));
+        id
+    };
+    let id = id_of(rig.a);
+    rig.fill(1, rig.a);
+    ok!(cuStreamDestroy_v2(rig.a));
+    assert_eq!(get!(cuStreamCreate(1)), rig.a);
+    ok!(cuStreamSynchronize(rig.a));
+    assert!(id_of(rig.a) != id && rig.peek() == 0xA5);
+}
+
+#[test]
+fn a_capture_can_begin_between_a_look_and_a_query() {
+    let rig = Rig::new();
+    rig.controls().race_a_capture(rig.a);
+    let mut status = cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    ok!(cuStreamIsCapturing(rig.a, &mut status));
+    assert_eq!(status as u32, 0);
+    breaks!(rig, 900, "is capturing", cuStreamQuery(rig.a));
+    breaks!(rig, 900, "is capturing", cuStreamGetId(rig.a, &mut 0));
+}
