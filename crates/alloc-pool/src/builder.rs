@@ -7,6 +7,7 @@ use millpond_alloc_core::{Backend, Direct, Error, OutOfMemory, Owner, PagingMode
 use millpond_alloc_plan::Plan;
 
 use crate::engine::Engine;
+use crate::fork::Generation;
 use crate::handler::Handler;
 use crate::placement::{BestFit, Classifier, Rounding, SizeClasses};
 #[cfg(feature = "plan")]
@@ -143,6 +144,7 @@ impl PoolBuilder {
         let fit = BestFit::new(&facts, page).with_stitching(paging == PagingMode::Stitch);
         let settings = Settings {
             backend: self.backend,
+            generation: Generation::of(&facts),
             facts,
             owner: Owner::unique(),
             handler: self.handler,

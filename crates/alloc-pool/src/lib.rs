@@ -30,6 +30,7 @@ mod attempt;
 mod blocks;
 mod builder;
 mod engine;
+mod fork;
 mod free_lists;
 mod front;
 mod handler;

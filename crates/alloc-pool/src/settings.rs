@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use millpond_alloc_core::{Backend, Facts, Owner, PagingMode, Request};
 
+use crate::fork::Generation;
 use crate::handler::Handler;
 
 pub(crate) struct Settings {
@@ -11,6 +12,7 @@ pub(crate) struct Settings {
     /// A copy, so that a hit makes no virtual call.
     pub(crate) facts: Facts,
     pub(crate) owner: Owner,
+    pub(crate) generation: Generation,
     pub(crate) handler: Option<Handler>,
     pub(crate) paging: PagingMode,
     pub(crate) evict_at_limit: bool,
@@ -25,5 +27,6 @@ impl Settings {
             && request.align.wrapping_sub(1) & (request.align | self.facts.alignment.wrapping_neg()) == 0
             && request.label.is_none()
             && !request.long_lived
+            && self.generation.is_alive()
     }
 }

@@ -108,6 +108,7 @@ impl<P: Front> Engine<P> {
     }
 
     fn serve(&self, request: &Request) -> Result<(Block, Fresh)> {
+        self.settings.generation.check()?;
         let facts = &self.settings.facts;
         let align = request.checked_align(facts.alignment)?;
         if facts.padded(request.size)? == 0 {
