@@ -179,6 +179,10 @@ unsafe impl Backend for Wgpu {
         self.timeline.is_finished(stream)
     }
 
+    fn is_idle(&self, stream: Stream) -> Result<bool> {
+        self.record(stream)?.map_or(Ok(true), |fence| self.poll(fence))
+    }
+
     fn record(&self, stream: Stream) -> Result<Option<Fence>> {
         Ok(self.timeline.record(stream))
     }

@@ -27,11 +27,12 @@ fn nothing_is_reused_while_the_queue_is_held() {
                 assert_ne!((at.buffer, at.offset), (from.buffer, from.offset), "{policy}");
             }
             assert_eq!(pool.stats().pending, 4096, "{policy}");
-            assert!(!vulkan.poll(fence)?);
+            assert!(!vulkan.poll(fence)? && !vulkan.is_idle(fence.stream())?);
 
             work.open();
             assert_eq!(output.to_bytes()?, [7; 4096], "{policy}");
             assert!(vulkan.poll(fence)? && vulkan.is_finished(fence.stream()));
+            assert!(vulkan.is_idle(fence.stream())? && vulkan.is_idle(Stream::DEFAULT)?);
             pool.trim()?;
             assert_eq!(pool.stats().pending, 0, "{policy}");
         }

@@ -231,3 +231,20 @@ fn a_callback_that_panics_inside_a_submit_leaves_fences_working() {
         Ok(())
     });
 }
+
+#[test]
+fn an_encoders_stream_is_idle_only_once_its_commands_have_run() {
+    on_gpu(|gpu| {
+        let pool = Pool::builder(&gpu).build()?;
+        let (block, encoder) = (AllocGuard::zeroed(&pool, &Request::new(256))?, gpu.encoder()?);
+        // SAFETY: the block is the pool's, is initialised, and nothing writes it.
+        let span = unsafe { millpond::kit::Span::new(&*pool, &block) };
+        encoder.bind(&span, DType::U32)?;
+        let stream = block.other_streams()[0];
+        assert!(!gpu.is_idle(stream)?);
+        encoder.submit()?;
+        gpu.synchronize(stream)?;
+        assert!(gpu.is_idle(stream)?);
+        Ok(())
+    });
+}
