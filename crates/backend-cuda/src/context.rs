@@ -56,12 +56,17 @@ impl Context {
         &self.native
     }
 
+    pub(crate) fn check_process(&self) -> Result<()> {
+        match self.process == process::id() {
+            true => Ok(()),
+            false => Err(Error::DeviceLost("a CUDA context does not survive a fork".into())),
+        }
+    }
+
     /// Makes the context current, and lets the thread make calls that a capture would forbid,
     /// until the guard drops. Guards nest.
     pub(crate) fn enter(&self) -> Result<Entered> {
-        if self.process != process::id() {
-            return Err(Error::DeviceLost("a CUDA context does not survive a fork".into()));
-        }
+        self.check_process()?;
         let ours = self.native.cu_ctx();
         let previous = current()?;
         let mut entered = Entered { _context: None, mode: None };

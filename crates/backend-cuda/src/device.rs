@@ -122,7 +122,8 @@ impl Cuda {
         &self.pinned
     }
 
-    /// The number of a stream of the same context. Asking again gives the same number.
+    /// The number of a stream of the same context, or of one of its green contexts. Asking again
+    /// gives the same number, except that the per-thread stream has another in each thread.
     ///
     /// The back end keeps a handle to the stream, and closes it some time after all others are
     /// dropped. A stream that cudarc only borrows must be [closed](Backend::close_stream) before
@@ -132,7 +133,8 @@ impl Cuda {
         self.streams.adopt(stream)
     }
 
-    /// The cudarc stream with this number, unless it is closed.
+    /// The cudarc stream with this number, unless it is closed. For another thread's per-thread
+    /// stream it is the default stream, which runs in order with that.
     pub fn native_stream(&self, stream: Stream) -> Result<Arc<CudaStream>> {
         self.streams.native(stream)
     }
@@ -253,6 +255,14 @@ unsafe impl Backend for Cuda {
         self.streams.is_finished(stream)
     }
 
+    fn is_idle(&self, stream: Stream) -> Result<bool> {
+        self.streams.is_idle(stream)
+    }
+
+    fn is_forked(&self, stream: Stream, origin: Stream) -> bool {
+        self.streams.is_forked(stream, origin).unwrap_or(false)
+    }
+
     fn record(&self, stream: Stream) -> Result<Option<Fence>> {
         self.streams.record(stream)
     }
@@ -282,7 +292,7 @@ pub(crate) fn address(at: Location<'_>) -> Result<u64> {
 }
 
 /// The streams of the device that holds `span`, also where another back end wraps ours.
-pub(crate) fn streams_of<'a>(span: &Span<'a>) -> Result<&'a Streams> {
+pub(crate) fn streams_of<'a>(span: &Span<'a>) -> Result<&'a Arc<Streams>> {
     // SAFETY: no byte is touched through the value, and nothing is destroyed.
     match span.location().and_then(|at| unsafe { at.region.native::<Memory>() }) {
         Some(memory) => Ok(&memory.streams),

@@ -23,12 +23,21 @@ pub(crate) const NOT_FOUND: u32 = 500;
 pub(crate) const NOT_READY: u32 = 600;
 const STREAM_CAPTURE_IMPLICIT: u32 = 906;
 
+const CAPTURE_STATUS_ACTIVE: u32 = 1;
+pub(crate) const NON_BLOCKING: u32 = 1;
+
 /// Codes after which a context can never be used again.
 const FATAL: [u32; 17] =
     [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
 macro_rules! table {
-    ($($group:ident { $($name:ident($($parameter:ty),*);)* })*) => {
+    (@check [$($name:ident)*]) => {};
+    (@check $group:ident [$($name:ident)*]) => {
+        pub(crate) fn $group(&self) -> Option<&'static str> {
+            None$(.or(self.$name.is_none().then_some(stringify!($name))))*
+        }
+    };
+    ($($($group:ident)? { $($name:ident($($parameter:ty),*);)* })*) => {
         /// The driver's functions, where it has them.
         #[derive(Debug)]
         #[allow(non_snake_case)]
@@ -46,9 +55,7 @@ macro_rules! table {
                 }
             }
 
-            $(pub(crate) fn $group(&self) -> Option<&'static str> {
-                None$(.or(self.$name.is_none().then_some(stringify!($name))))*
-            })*
+            $(table!(@check $($group)? [$($name)*]);)*
         }
     };
 }
@@ -105,6 +112,14 @@ table! {
         cuMemMap(u64, usize, usize, u64, u64);
         cuMemUnmap(u64, usize);
         cuMemSetAccess(u64, usize, *const Access, usize);
+    }
+    // Memory can be served without these, and only newer drivers have the last two.
+    {
+        cuStreamQuery(CUstream);
+        cuStreamGetFlags(CUstream, *mut u32);
+        cuStreamGetCaptureInfo_v2(CUstream, *mut u32, *mut u64, usize, usize, usize);
+        cuStreamGetId(CUstream, *mut u64);
+        cuStreamGetCtx_v2(CUstream, *mut CUcontext, *mut *mut c_void);
     }
 }
 
@@ -192,7 +207,7 @@ pub(crate) fn check_room(call: &str, size: u64, code: u32) -> Result<()> {
 ///
 /// # Safety
 /// A device is open, and the stream is alive. For a default stream, its context is current.
-pub unsafe fn is_capturing(stream: CUstream) -> Result<bool> {
+pub(crate) unsafe fn is_capturing(stream: CUstream) -> Result<bool> {
     let mut status = 0;
     // SAFETY: the caller vouches for the stream, and the pointer is to a local.
     match (unsafe { code!(cuStreamIsCapturing(stream, &mut status)) }, status) {
@@ -205,12 +220,61 @@ pub unsafe fn is_capturing(stream: CUstream) -> Result<bool> {
     }
 }
 
-/// The context that `stream` belongs to.
+/// Whether a call was made, which the driver may lack.
+fn check_optional(call: &str, code: u32) -> Result<bool> {
+    if code == NOT_FOUND { Ok(false) } else { check(call, code).map(|()| true) }
+}
+
+/// The driver's number for the capture that `stream` is in, unless that is spoilt.
 ///
 /// # Safety
 /// As for [`is_capturing`].
-pub unsafe fn context_of(stream: CUstream) -> Result<CUcontext> {
-    let mut context = ptr::null_mut();
+pub(crate) unsafe fn capture_of(stream: CUstream) -> Result<Option<u64>> {
+    let (mut status, mut id) = (0, 0);
+    // SAFETY: the caller vouches for the stream. The pointers are to locals, or null.
+    match unsafe { code!(cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, 0, 0, 0)) } {
+        STREAM_CAPTURE_IMPLICIT => Ok(None),
+        code => check("cuStreamGetCaptureInfo", code)
+            .map(|()| (status == CAPTURE_STATUS_ACTIVE).then_some(id)),
+    }
+}
+
+/// A number that no other stream of the process has had, from CUDA 12.0 on.
+///
+/// # Safety
+/// As for [`is_capturing`]. The call would spoil a capture of the stream.
+pub(crate) unsafe fn serial_of(stream: CUstream) -> Result<Option<u64>> {
+    let mut id = 0;
     // SAFETY: the caller vouches for the stream, and the pointer is to a local.
-    unsafe { call!(cuStreamGetCtx(stream, &mut context)) }.map(|()| context)
+    let code = unsafe { code!(cuStreamGetId(stream, &mut id)) };
+    Ok(check_optional("cuStreamGetId", code)?.then_some(id))
+}
+
+/// Whether `stream` takes turns with the default stream.
+///
+/// # Safety
+/// As for [`serial_of`].
+pub(crate) unsafe fn is_blocking(stream: CUstream) -> Result<bool> {
+    let mut flags = 0;
+    // SAFETY: the caller vouches for the stream, and the pointer is to a local.
+    let code = unsafe { code!(cuStreamGetFlags(stream, &mut flags)) };
+    Ok(!check_optional("cuStreamGetFlags", code)? || flags & NON_BLOCKING == 0)
+}
+
+/// Whether `stream` is of this context, or of a green context that shares its memory.
+///
+/// # Safety
+/// As for [`is_capturing`].
+pub(crate) unsafe fn belongs_to(stream: CUstream, context: CUcontext) -> Result<bool> {
+    let (mut found, mut green) = (ptr::null_mut(), ptr::null_mut());
+    // SAFETY: the caller vouches for the stream, and the pointers are to locals.
+    unsafe {
+        call!(cuStreamGetCtx(stream, &mut found))?;
+        if found != context {
+            // For a green context's stream, this gives the primary context.
+            let code = code!(cuStreamGetCtx_v2(stream, &mut found, &mut green));
+            check_optional("cuStreamGetCtx_v2", code)?;
+        }
+    }
+    Ok(found == context)
 }

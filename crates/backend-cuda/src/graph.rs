@@ -7,9 +7,10 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUgraph, CUgraphExec};
 use millpond_alloc_core::internal::unpoisoned;
-use millpond_alloc_core::{Capture, Error, Result, Stream, ToAllocator};
+use millpond_alloc_core::{Capture, Error, GraphGroup, Result, Stream, ToAllocator};
 
 use crate::Cuda;
+use crate::captures::Announced;
 use crate::context::drop_stream;
 use crate::driver::call;
 use crate::streams::{Streams, Work};
@@ -20,14 +21,15 @@ const CAPTURE_MODE_THREAD_LOCAL: u32 = 1;
 
 /// Work that was recorded once and can be launched many times.
 ///
-/// It holds every block of its pool that the work allocated or used on its stream, even after
-/// they are freed, and lets go of them once it is dropped and its last launch has finished.
+/// It holds every block of its pool that the work allocated or used on its stream, or on one that
+/// forked from it, even after they are freed. It lets go of them once it and the rest of its
+/// [`GraphGroup`] are dropped, and their last launches have finished.
 #[derive(Debug)]
 pub struct Graph {
     executable: CUgraphExec,
     capture: Capture,
     native: ManuallyDrop<Arc<CudaStream>>,
-    /// The stream that it was recorded on, and those that its blocks belong to.
+    /// The streams that it was recorded on, and those that its blocks belong to.
     peers: Vec<Stream>,
     streams: Arc<Streams>,
 }
@@ -54,20 +56,32 @@ impl Graph {
         stream: &Arc<CudaStream>,
         work: impl FnOnce() -> Result<R, E>,
     ) -> Result<(Self, R), E> {
-        let pool = pool.to_allocator();
-        let streams = Arc::clone(&Cuda::of(&**pool.backend())?.streams);
+        // SAFETY: the caller's promise is passed on, and the group gets no other graph.
+        unsafe { Self::capture_in(&GraphGroup::new(pool), stream, work) }
+    }
+
+    /// Like [`capture`](Self::capture), but reuses the scratch of the group's other graphs.
+    ///
+    /// # Safety
+    /// As for `capture` and for [`GraphGroup::begin`]. Launches on one stream never run at once.
+    pub unsafe fn capture_in<R, E: From<Error>>(
+        group: &GraphGroup,
+        stream: &Arc<CudaStream>,
+        work: impl FnOnce() -> Result<R, E>,
+    ) -> Result<(Self, R), E> {
+        let streams = Arc::clone(&Cuda::of(&**group.allocator().backend())?.streams);
         let id = streams.adopt(stream)?;
-        let Some(timeline) = streams.timeline(id)?.filter(|_| id != Stream::DEFAULT) else {
-            let why = "CUDA cannot capture the default stream; make a stream for the graph";
-            return Err(Error::Invalid(why.into()).into());
-        };
+        let timeline = streams.timeline(id)?.filter(|_| id != Stream::DEFAULT);
+        let timeline = timeline.ok_or_else(default_stream_refused)?;
         // The pool's scope encloses the driver's: locals drop in reverse, also on an error.
-        let mut capture = Capture::begin(&pool, id)?;
+        // SAFETY: the caller's promise is passed on.
+        let mut capture = unsafe { group.begin(id) }?;
+        let announced = Announced::new(&streams, &timeline)?;
         let recording = Recording::begin(&streams, &timeline, stream)?;
         let result = work()?;
-        let (executable, mut peers) = recording.finish()?;
+        let (executable, peers) = recording.finish()?;
+        drop(announced);
         capture.end();
-        peers.push(id);
         let native = ManuallyDrop::new(Arc::clone(stream));
         Ok((Self { executable, capture, native, peers, streams }, result))
     }
@@ -86,11 +100,10 @@ impl Graph {
     /// with those that its blocks belong to, so storage is written before and read after as usual.
     ///
     /// # Safety
-    /// A launch touches memory without borrowing it. Memory that the graph does not hold (from
-    /// outside its pool, or used only on a stream that was forked into the capture) is still
-    /// alive, and the caller orders any other stream that uses the same bytes.
+    /// A launch touches memory without borrowing it. Memory from outside its pool is still alive,
+    /// and the caller orders any other stream that uses the same bytes.
     pub unsafe fn launch_on(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
-        let streams = &*self.streams;
+        let streams = &self.streams;
         let loan = streams.adopt_and_lend(stream)?;
         let id = loan.id;
         let peers = || self.peers.iter().copied().filter(|&peer| peer != id);
@@ -121,6 +134,10 @@ impl Drop for Graph {
     }
 }
 
+pub(crate) fn default_stream_refused() -> Error {
+    Error::Invalid("CUDA cannot capture the default stream; make a stream for the graph".into())
+}
+
 /// The driver's capture of a stream, which ends when this drops.
 struct Recording<'a> {
     streams: &'a Streams,
@@ -137,8 +154,10 @@ impl<'a> Recording<'a> {
         }
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamBeginCapture_v2(native.cu_stream(), CAPTURE_MODE_THREAD_LOCAL)) }?;
-        timeline.begin_graph();
-        Ok(Self { streams, timeline, native })
+        let recording = Self { streams, timeline, native };
+        let id = streams.captures.notice(&entered, timeline.id, native.cu_stream())?;
+        streams.captures.begin_graph(id, timeline.id);
+        Ok(recording)
     }
 
     fn finish(self) -> Result<(CUgraphExec, Vec<Stream>)> {
@@ -152,7 +171,7 @@ impl<'a> Recording<'a> {
 
     /// Ends the capture, lends its graph to `build`, and gives the graph's peers.
     fn end(&self, build: impl FnOnce(CUgraph) -> Result<()>) -> Result<Vec<Stream>> {
-        let peers = self.timeline.end_graph();
+        let peers = self.streams.captures.end_graph(self.timeline.id);
         let _entered = self.streams.context.enter()?;
         let mut graph = ptr::null_mut();
         // SAFETY: this thread began the capture, and the pointer is to a local.

@@ -20,18 +20,25 @@
 //! # Ok(())
 //! ```
 
+mod captures;
 mod context;
 mod device;
 mod driver;
+mod events;
+mod fences;
 mod graph;
+#[doc(hidden)]
+pub mod handles;
 mod mirror;
 mod native;
 mod paging;
+mod per_thread;
 mod pinned;
 mod raw;
 mod slices;
 mod span;
 mod streams;
+mod threads;
 mod timeline;
 
 pub use cudarc;
@@ -40,9 +47,3 @@ pub use graph::Graph;
 pub use pinned::{Pinned, copy_async};
 pub use raw::Raw;
 pub use span::{CudaSpan, CudaSpanMut};
-
-/// For the C library, whose callers have bare handles.
-#[doc(hidden)]
-pub mod handles {
-    pub use crate::driver::{context_of, is_capturing};
-}

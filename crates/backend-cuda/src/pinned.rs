@@ -1,7 +1,7 @@
 //! Page-locked host memory, and copies between it and the device that the host does not wait for.
 
 use std::any::Any;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
 
@@ -114,6 +114,14 @@ unsafe impl Backend for Pinned {
         self.streams.is_finished(stream)
     }
 
+    fn is_idle(&self, stream: Stream) -> Result<bool> {
+        Ok(stream == Stream::DEFAULT || self.streams.is_idle(stream)?)
+    }
+
+    fn is_forked(&self, stream: Stream, origin: Stream) -> bool {
+        self.streams.is_forked(stream, origin).unwrap_or(false)
+    }
+
     fn record(&self, stream: Stream) -> Result<Option<Fence>> {
         if stream == Stream::DEFAULT { Ok(None) } else { self.streams.record(stream) }
     }
@@ -146,8 +154,8 @@ pub unsafe fn copy_async(
     stream: &Arc<CudaStream>,
 ) -> Result<Option<Fence>> {
     let (streams, upload) = match (pinned(from), pinned(to)) {
-        (Some(host), None) if ptr::eq(host, streams_of(to)?) => (host, true),
-        (None, Some(host)) if ptr::eq(host, streams_of(from)?) => (host, false),
+        (Some(host), None) if Arc::ptr_eq(host, streams_of(to)?) => (host, true),
+        (None, Some(host)) if Arc::ptr_eq(host, streams_of(from)?) => (host, false),
         _ => {
             let [from, to] = [from, &**to].map(|span| &span.backend().facts().name);
             return Err(Error::Invalid(format!(
@@ -180,7 +188,9 @@ pub unsafe fn copy_async(
             call!(cuMemcpyDtoHAsync_v2(host, device, len, native))
         }
     })?;
-    streams.record(on_device)
+    let end = streams.record(on_device)?;
+    // The program has just used the stream, so the fence need not stay a promise.
+    streams.adopt(stream).map(|_| end)
 }
 
 /// The pointer that the device copies through directly, if `at` is in pinned memory.
@@ -190,6 +200,6 @@ pub(crate) fn locked(at: Location<'_>) -> Option<*mut u8> {
     Some(mirror.second.as_ptr().wrapping_add(at.offset as usize))
 }
 
-fn pinned<'a>(span: &Span<'a>) -> Option<&'a Streams> {
-    (&**span.backend() as &dyn Any).downcast_ref::<Pinned>().map(|pinned| &*pinned.streams)
+fn pinned<'a>(span: &Span<'a>) -> Option<&'a Arc<Streams>> {
+    (&**span.backend() as &dyn Any).downcast_ref::<Pinned>().map(|pinned| &pinned.streams)
 }

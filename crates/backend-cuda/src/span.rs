@@ -71,9 +71,7 @@ impl<'a, T: Pod> Target<'a, T> {
 impl<T> Target<'_, T> {
     /// Lets a graph that is being recorded on `stream` know which stream the block belongs to.
     fn note_home(&self, home: Stream, stream: Stream) {
-        if let Ok(Some(timeline)) = self.streams.timeline(stream) {
-            timeline.note_peer(home);
-        }
+        self.streams.captures.note_peer(stream, home);
     }
 
     /// The number of `stream`, if it has one. It then stays open for as long as the span lasts.

@@ -1,25 +1,27 @@
-//! A device's streams by number: opening, adopting and closing them, fences, and queueing work.
+//! A device's streams by number: opening, adopting and closing them, and queueing work.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, RwLock};
 use std::{mem, ptr};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
 use millpond_alloc_core::internal::unpoisoned;
-use millpond_alloc_core::{Error, Fence, Result, Stream};
+use millpond_alloc_core::{Error, Result, Stream};
 
+use crate::captures::Captures;
 use crate::context::{Context, Entered};
-use crate::driver::call;
-use crate::native::Native;
+use crate::driver::{self, call};
+use crate::native::{Key, LEGACY, Native, Need, PER_THREAD};
+use crate::threads::Users;
 use crate::timeline::{Loan, Timeline, is_capturing};
 
 /// A second number for the device's default stream, since to pinned memory the first is the host.
 pub(crate) const DEVICE_DEFAULT: Stream = Stream::new(1);
 
-/// CUDA's `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`.
-const LEGACY: usize = 1;
-const PER_THREAD: usize = 2;
+/// How many streams one sweep looks at, so that its cost does not grow with their number.
+const SWEPT: usize = 8;
 
 /// What may become of work that is put on a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,8 +37,13 @@ pub(crate) enum Work {
 #[derive(Debug)]
 pub(crate) struct Streams {
     pub(crate) context: Arc<Context>,
+    pub(crate) captures: Captures,
+    /// The users of streams that take turns with the default one, whose captures it can spoil.
+    pub(crate) blocking: Users,
     /// Never held across a driver call, nor while a timeline's lock is taken.
     table: RwLock<Table>,
+    /// Where the next sweep starts.
+    cursor: AtomicU64,
 }
 
 #[derive(Debug)]
@@ -44,8 +51,8 @@ struct Table {
     next: u64,
     /// A stream that was opened and is not here has finished.
     timelines: BTreeMap<Stream, Arc<Timeline>>,
-    /// The open ones, by the address of their `CudaStream`, which their timeline keeps alive.
-    by_address: BTreeMap<usize, Stream>,
+    /// The open ones that a user can name.
+    by_key: BTreeMap<Key, Arc<Timeline>>,
 }
 
 impl Streams {
@@ -53,8 +60,17 @@ impl Streams {
         let default = Native::adopt(context.native().default_stream());
         let default = Timeline::new(Stream::DEFAULT, default, false);
         let timelines = [(Stream::DEFAULT, default.clone()), (DEVICE_DEFAULT, default)].into();
-        let table = Table { next: DEVICE_DEFAULT.id() + 1, timelines, by_address: BTreeMap::new() };
-        Arc::new(Self { context, table: RwLock::new(table) })
+        let table = Table { next: DEVICE_DEFAULT.id() + 1, timelines, by_key: BTreeMap::new() };
+        let (captures, blocking, cursor) = Default::default();
+        Arc::new(Self { context, captures, blocking, table: RwLock::new(table), cursor })
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Timeline>> {
+        unpoisoned(self.table.read()).timelines.values().cloned().collect()
+    }
+
+    pub(crate) fn by_key(&self, key: Key) -> Option<Arc<Timeline>> {
+        unpoisoned(self.table.read()).by_key.get(&key).cloned()
     }
 
     /// The timeline of `stream`, unless it has finished.
@@ -72,38 +88,93 @@ impl Streams {
 
     pub(crate) fn native(&self, stream: Stream) -> Result<Arc<CudaStream>> {
         let timeline = self.timeline(stream)?.ok_or_else(|| closed(stream))?;
-        if let Some(Native { shared: Some(shared), .. }) = &*unpoisoned(timeline.native.read()) {
-            return Ok(Arc::clone(shared));
+        timeline.users.add_this_thread();
+        let wrapper = |native: &Native| native.wrapper(&self.context);
+        if let Some(shared) = unpoisoned(timeline.native.read()).as_ref().and_then(wrapper) {
+            return Ok(shared);
         }
         let entered = self.context.enter()?;
         let mut native = unpoisoned(timeline.native.write());
         let shared =
             native.as_mut().ok_or_else(|| closed(stream))?.share(&self.context, &entered)?;
-        unpoisoned(self.table.write()).by_address.insert(Arc::as_ptr(&shared).addr(), stream);
+        let key = Key::Shared(Arc::as_ptr(&shared).addr());
+        unpoisoned(self.table.write()).by_key.insert(key, Arc::clone(&timeline));
         Ok(shared)
     }
 
     /// The number of `native`, if it has one. Makes no driver call.
     pub(crate) fn find(&self, native: &CudaStream) -> Option<Stream> {
-        if native.context().cu_ctx() != self.context.native().cu_ctx() {
-            return None;
-        } else if native.cu_stream().addr() <= LEGACY {
-            return Some(Stream::DEFAULT);
-        }
-        unpoisoned(self.table.read()).by_address.get(&ptr::from_ref(native).addr()).copied()
+        self.timeline_of(native).map(|timeline| timeline.id)
     }
 
-    pub(crate) fn adopt(&self, native: &Arc<CudaStream>) -> Result<Stream> {
-        if let Some(stream) = self.find(native) {
-            return Ok(stream);
-        } else if native.context().cu_ctx() != self.context.native().cu_ctx() {
-            return Err(Error::Invalid("the stream belongs to another CUDA context".into()));
-        } else if native.cu_stream().addr() == PER_THREAD {
-            let why = "the per-thread stream cannot be fenced from other threads; make a stream";
-            return Err(Error::Unsupported(why.into()));
+    fn timeline_of(&self, native: &CudaStream) -> Option<Arc<Timeline>> {
+        let raw = native.cu_stream();
+        if raw.addr() > PER_THREAD.addr() {
+            self.by_key(Key::Shared(ptr::from_ref(native).addr()))
+        } else if !self.has_context_of(native) {
+            None
+        } else if raw.addr() <= LEGACY.addr() {
+            self.timeline(Stream::DEFAULT).ok()?
+        } else {
+            self.by_key(Key::of_handle(raw))
         }
-        self.sweep(&self.context.enter()?);
-        Ok(self.insert(Native::adopt(Arc::clone(native))))
+    }
+
+    fn has_context_of(&self, native: &CudaStream) -> bool {
+        native.context().cu_ctx() == self.context.native().cu_ctx()
+    }
+
+    pub(crate) fn adopt(self: &Arc<Self>, native: &Arc<CudaStream>) -> Result<Stream> {
+        let raw = native.cu_stream();
+        let timeline = match self.timeline_of(native) {
+            Some(known) => Some(known),
+            None if raw == PER_THREAD && self.has_context_of(native) => {
+                Some(self.open_per_thread()?)
+            }
+            None if raw.addr() <= PER_THREAD.addr() => None,
+            // SAFETY: cudarc keeps the stream alive.
+            None => unsafe { self.admit(raw, || Native::adopt(Arc::clone(native))) }?,
+        };
+        let why = || Error::Invalid("the stream belongs to another CUDA context".into());
+        timeline
+            .ok_or_else(why)
+            .inspect(|timeline| self.visit(timeline))
+            .map(|timeline| timeline.id)
+    }
+
+    /// Gives a number to a stream of our context, or of one of its green contexts.
+    ///
+    /// # Safety
+    /// The stream is alive, and is not a default one.
+    pub(crate) unsafe fn admit(
+        &self,
+        raw: CUstream,
+        native: impl FnOnce() -> Native,
+    ) -> Result<Option<Arc<Timeline>>> {
+        let entered = self.context.enter()?;
+        // SAFETY: the caller vouches for the stream.
+        if !unsafe { driver::belongs_to(raw, self.context.native().cu_ctx()) }? {
+            return Ok(None);
+        }
+        // SAFETY: as above, and it is not capturing.
+        let is_blocking = !is_capturing(&entered, raw)? && unsafe { driver::is_blocking(raw) }?;
+        self.sweep(&entered);
+        Ok(Some(self.insert(native(), is_blocking)))
+    }
+
+    /// Notes that the program is using a stream on this thread, which is the moment for the event
+    /// that its fences lack. It makes no driver call unless one does.
+    pub(crate) fn visit(&self, timeline: &Timeline) {
+        timeline.users.add_this_thread();
+        if timeline.is_blocking {
+            self.blocking.add_this_thread();
+        }
+        if timeline.has_promises()
+            && let Ok(entered) = self.context.enter()
+        {
+            // After a failure they stay promised, and whoever waits for them hears of it.
+            let _ = self.keep_promises(&entered, timeline, Need::Ask);
+        }
     }
 
     /// Keeps `stream` open, unless it is closed already.
@@ -112,7 +183,7 @@ impl Streams {
     }
 
     /// Adopts `native`, and keeps it open.
-    pub(crate) fn adopt_and_lend(&self, native: &Arc<CudaStream>) -> Result<Loan> {
+    pub(crate) fn adopt_and_lend(self: &Arc<Self>, native: &Arc<CudaStream>) -> Result<Loan> {
         let stream = self.adopt(native)?;
         self.lend(stream).ok_or_else(|| closed(stream))
     }
@@ -120,20 +191,20 @@ impl Streams {
     pub(crate) fn create(&self) -> Result<Stream> {
         let entered = self.context.enter()?;
         self.sweep(&entered);
-        Ok(self.insert(Native::create(&entered)?))
+        Ok(self.insert(Native::create(&entered)?, false).id)
     }
 
-    fn insert(&self, native: Native) -> Stream {
-        let mut table = unpoisoned(self.table.write());
-        let new = Stream::new(table.next);
-        let adopted = native.shared.as_ref().map(|shared| Arc::as_ptr(shared).addr());
+    pub(crate) fn insert(&self, native: Native, is_blocking: bool) -> Arc<Timeline> {
+        let (mut table, key) = (unpoisoned(self.table.write()), native.key());
         // Two threads may adopt one stream at once.
-        let stream = adopted.map_or(new, |at| *table.by_address.entry(at).or_insert(new));
-        if stream == new {
-            table.next += 1;
-            table.timelines.insert(new, Timeline::new(new, native, adopted.is_some()));
+        if let Some(known) = key.and_then(|key| table.by_key.get(&key)) {
+            return Arc::clone(known);
         }
-        stream
+        let timeline = Timeline::new(Stream::new(table.next), native, is_blocking);
+        table.next += 1;
+        table.timelines.insert(timeline.id, Arc::clone(&timeline));
+        table.by_key.extend(key.map(|key| (key, Arc::clone(&timeline))));
+        timeline
     }
 
     pub(crate) fn close(&self, stream: Stream) {
@@ -145,78 +216,55 @@ impl Streams {
         }
     }
 
-    /// Closes the streams that their users have dropped, and forgets those that have finished.
+    /// Closes some streams that their users have dropped, and forgets those that have finished.
     pub(crate) fn sweep(&self, entered: &Entered) {
-        let all: Vec<_> = unpoisoned(self.table.read()).timelines.values().cloned().collect();
-        for timeline in all.iter().filter(|timeline| timeline.is_abandoned()) {
+        let table = unpoisoned(self.table.read());
+        let from = Stream::new(self.cursor.load(Ordering::Relaxed));
+        let ring = table.timelines.range(from..).chain(table.timelines.range(..from));
+        let some: Vec<_> = ring.take(SWEPT).map(|(&id, one)| (id, Arc::clone(one))).collect();
+        drop(table);
+        for (id, timeline) in some {
+            self.cursor.store(id.id() + 1, Ordering::Relaxed);
+            self.wind_up_if_abandoned(entered, &timeline);
+        }
+    }
+
+    pub(crate) fn wind_up_if_abandoned(&self, entered: &Entered, timeline: &Timeline) {
+        if timeline.is_abandoned() {
             self.wind_up(entered, timeline);
         }
     }
 
-    /// Takes a stream as far towards finished as it can go. After a failure it stays as it is,
-    /// so that its fences are still true, and a later sweep tries again.
-    fn wind_up(&self, entered: &Entered, timeline: &Timeline) {
-        let Ok(native) = timeline.close(&self.context, entered) else { return };
-        if let Some(Native { shared: Some(shared), .. }) = &native {
-            unpoisoned(self.table.write()).by_address.remove(&Arc::as_ptr(shared).addr());
-        }
-        if timeline.retire(entered).is_ok() {
+    /// After a failure the stream stays as it is, so that its fences are still true, and a later
+    /// sweep tries again.
+    pub(crate) fn wind_up(&self, entered: &Entered, timeline: &Timeline) {
+        let _ = self.try_wind_up(entered, timeline);
+    }
+
+    /// Closes a stream, and takes it as far towards finished as it can go.
+    pub(crate) fn try_wind_up(&self, entered: &Entered, timeline: &Timeline) -> Result<()> {
+        self.forget_key(timeline.close(&self.context, entered)?);
+        if timeline.events(|events| events.retire(entered)).is_ok() {
             self.forget_if_finished(timeline);
+        }
+        Ok(())
+    }
+
+    /// Closes a stream that is gone, without touching it.
+    pub(crate) fn orphan(&self, timeline: &Timeline) {
+        self.forget_key(timeline.orphan());
+    }
+
+    fn forget_key(&self, native: Option<Native>) {
+        if let Some(key) = native.as_ref().and_then(Native::key) {
+            unpoisoned(self.table.write()).by_key.remove(&key);
         }
     }
 
-    fn forget_if_finished(&self, timeline: &Timeline) {
+    pub(crate) fn forget_if_finished(&self, timeline: &Timeline) {
         if timeline.is_finished() {
             unpoisoned(self.table.write()).timelines.remove(&timeline.id);
         }
-    }
-
-    pub(crate) fn record(&self, stream: Stream) -> Result<Option<Fence>> {
-        let Some(timeline) = self.timeline(stream)? else { return Ok(None) };
-        let entered = self.context.enter()?;
-        if timeline.is_abandoned() {
-            self.wind_up(&entered, &timeline);
-        }
-        Ok(timeline.record(&self.context, &entered)?.map(|value| Fence::new(stream, value)))
-    }
-
-    pub(crate) fn poll(&self, fence: Fence) -> Result<bool> {
-        self.observe(fence, false)
-    }
-
-    pub(crate) fn wait(&self, fence: Fence) -> Result<()> {
-        self.observe(fence, true).map(drop)
-    }
-
-    fn observe(&self, fence: Fence, block: bool) -> Result<bool> {
-        let Some(timeline) = self.timeline(fence.stream())? else { return Ok(true) };
-        let Some((value, event)) = timeline.event(fence.value())? else { return Ok(true) };
-        let entered = self.context.enter()?;
-        if block {
-            // SAFETY: the event is alive, and was recorded outside any capture.
-            unsafe { call!(cuEventSynchronize(**event)) }?;
-        } else if !event.has_passed(&entered)? {
-            return Ok(false);
-        }
-        timeline.pass(value);
-        self.forget_if_finished(&timeline);
-        Ok(true)
-    }
-
-    pub(crate) fn order(&self, stream: Stream, fence: Fence) -> Result<()> {
-        let Some(later) = self.timeline(stream)? else { return self.wait(fence) };
-        let Some(earlier) = self.timeline(fence.stream())? else { return Ok(()) };
-        later.note_peer(earlier.id);
-        let Some((_, event)) = earlier.event(fence.value())? else { return Ok(()) };
-        let entered = self.context.enter()?;
-        if let Some(native) = &*unpoisoned(later.native.read())
-            && !is_capturing(&entered, native.raw())?
-        {
-            // SAFETY: both are alive. The wait is for this record, whatever the event does later.
-            return unsafe { call!(cuStreamWaitEvent(native.raw(), **event, 0)) };
-        }
-        // A graph cannot depend on an event from outside it, and a closed stream takes no call.
-        self.wait(fence)
     }
 
     /// Has `queue` put work on the native stream. Storage outlives its stream, so work for a
@@ -230,13 +278,15 @@ impl Streams {
         let entered = self.context.enter()?;
         if let Some(timeline) = self.timeline(stream)?
             && let Some(native) = &*unpoisoned(timeline.native.read())
+            && let Some(native) = timeline.reach(native, Need::Order)
         {
-            let native = native.raw();
-            // Recorded storage seems to be filled, and shows an earlier owner's bytes until the
-            // graph runs. Only the caller of `Graph::capture` has promised not to look.
-            let allowed = work == Work::Capturable && timeline.is_recorded_by_this_thread();
-            if !allowed && is_capturing(&entered, native)? {
-                return Err(Error::Recording(stream));
+            if is_capturing(&entered, native)? {
+                self.captures.notice(&entered, timeline.id, native)?;
+                // Recorded storage seems to be filled, and shows an earlier owner's bytes until the
+                // graph runs. Only the caller of `Graph::capture` has promised not to look.
+                if work != Work::Capturable || self.captures.members(timeline.id).is_empty() {
+                    return Err(Error::Recording(stream));
+                }
             }
             queue(native)?;
             if work == Work::Blocking {
@@ -252,13 +302,14 @@ impl Streams {
     }
 }
 
-fn closed(stream: Stream) -> Error {
+pub(crate) fn closed(stream: Stream) -> Error {
     Error::Invalid(format!("{stream} is closed; name an open stream"))
 }
 
 impl Drop for Streams {
     fn drop(&mut self) {
-        let timelines = mem::take(&mut unpoisoned(self.table.get_mut()).timelines);
+        let table = unpoisoned(self.table.get_mut());
+        let timelines = (mem::take(&mut table.timelines), mem::take(&mut table.by_key));
         match self.context.enter() {
             Ok(_entered) => drop(timelines),
             // cudarc's drops would call a driver that is gone, or is the parent process's.

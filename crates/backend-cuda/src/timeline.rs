@@ -1,20 +1,24 @@
-//! One stream: its native handle while it is open, and the events behind its fences.
+//! One stream: its native handle while it is open, and its fences.
 
-use std::collections::VecDeque;
+use std::cell::Cell;
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, RwLock};
-use std::thread::{self, ThreadId};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use cudarc::driver::sys::CUstream;
 use millpond_alloc_core::internal::{lock, unpoisoned};
 use millpond_alloc_core::{Error, Result, Stream};
 
-use crate::context::{Context, Entered, Event};
+use crate::context::{Context, Entered};
 use crate::driver::{self, call};
-use crate::native::Native;
+use crate::events::{Events, Progress};
+use crate::native::{Key, Native, Need};
+use crate::threads::Users;
 
-/// The most events that one stream keeps.
-const MAX_EVENTS: usize = 256;
+thread_local! {
+    /// The stream that the call in progress names, which is alive until that call returns.
+    pub(crate) static NAMED: Cell<*const Timeline> = const { Cell::new(ptr::null()) };
+}
 
 #[derive(Debug)]
 pub(crate) struct Timeline {
@@ -22,6 +26,13 @@ pub(crate) struct Timeline {
     /// `None` once closed. Shared to queue work; exclusive to close or to begin a capture, so that
     /// neither comes between a look at the stream and the call that relies on it.
     pub(crate) native: RwLock<Option<Native>>,
+    /// The driver's own number for it, which unlike a handle is never used again.
+    pub(crate) serial: OnceLock<u64>,
+    /// Whether it takes turns with the default stream.
+    pub(crate) is_blocking: bool,
+    pub(crate) users: Users,
+    /// Whether the owner of a bare handle has said that it will close it before destroying it.
+    pub(crate) is_vouched_for: AtomicBool,
     /// Whether it closes as soon as we hold the last handle.
     adopted: bool,
     /// Whether it was asked to close, which must wait while it is capturing or lent. Only a hint
@@ -30,7 +41,8 @@ pub(crate) struct Timeline {
     /// The original of every [`Loan`].
     loans: Mutex<Arc<()>>,
     events: Mutex<Events>,
-    recorder: Mutex<Option<Recorder>>,
+    /// Follows from the events, for hits to read without their lock.
+    has_promises: AtomicBool,
 }
 
 /// Keeps a stream from closing while cudarc may put work on it that we do not see. That work would
@@ -41,100 +53,81 @@ pub(crate) struct Loan {
     _share: Arc<()>,
 }
 
-/// A [`Graph`](crate::Graph) that is recording the stream.
-#[derive(Debug)]
-struct Recorder {
-    thread: ThreadId,
-    /// The other streams whose blocks the graph uses.
-    peers: Vec<Stream>,
-}
-
-#[derive(Debug, Default)]
-struct Events {
-    last: u64,
-    /// Every fence up to this value has passed.
-    passed: u64,
-    /// By rising value. A fence stands for the first event at or after its own value.
-    queue: VecDeque<(u64, Arc<Event>)>,
-}
-
-impl Events {
-    fn pass(&mut self, value: u64) {
-        self.passed = self.passed.max(value);
-        let count = self.queue.partition_point(|&(at, _)| at <= value);
-        self.queue.drain(..count);
-    }
-
-    fn retire(&mut self, entered: &Entered) -> Result<()> {
-        while let Some((value, event)) = self.queue.front()
-            && event.has_passed(entered)?
-        {
-            self.pass(*value);
-        }
-        Ok(())
-    }
-}
-
 impl Timeline {
-    pub(crate) fn new(id: Stream, native: Native, adopted: bool) -> Arc<Self> {
+    pub(crate) fn new(id: Stream, native: Native, is_blocking: bool) -> Arc<Self> {
         Arc::new(Self {
             id,
+            adopted: id != Stream::DEFAULT && matches!(native.key(), Some(Key::Shared(_))),
             native: RwLock::new(Some(native)),
-            adopted,
+            serial: OnceLock::new(),
+            is_blocking,
+            users: Users::default(),
+            is_vouched_for: AtomicBool::new(false),
             closing: AtomicBool::new(false),
             loans: Mutex::default(),
             events: Mutex::default(),
-            recorder: Mutex::default(),
+            has_promises: AtomicBool::new(false),
         })
+    }
+
+    /// Makes `call` with its handle, if it is open and this thread may touch it now.
+    pub(crate) fn touch<R>(&self, need: Need, call: impl FnOnce(CUstream) -> R) -> Option<R> {
+        self.reach(unpoisoned(self.native.read()).as_ref()?, need).map(call)
+    }
+
+    pub(crate) fn reach(&self, native: &Native, need: Need) -> Option<CUstream> {
+        native
+            .reach(need, ptr::eq(NAMED.get(), self) || self.is_vouched_for.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn events<R>(&self, change: impl FnOnce(&mut Events) -> R) -> R {
+        let mut events = lock(&self.events);
+        let result = change(&mut events);
+        self.has_promises.store(events.has_promises(), Ordering::Relaxed);
+        result
     }
 
     /// The value of a fence after all its work, or `None` if that is known to be done.
     pub(crate) fn record(&self, context: &Arc<Context>, entered: &Entered) -> Result<Option<u64>> {
-        match &*unpoisoned(self.native.read()) {
-            Some(native) => self.push(context, entered, native.raw()).map(Some),
-            None => Ok(lock(&self.events).queue.back().map(|&(value, _)| value)),
+        match unpoisoned(self.native.read()).as_ref().map(|native| self.reach(native, Need::Ask)) {
+            Some(Some(raw)) => self.push(context, entered, raw).map(Some),
+            Some(None) => Ok(Some(self.events(Events::promise))),
+            None => Ok(self.events(|events| events.pending())),
         }
     }
 
-    fn push(&self, context: &Arc<Context>, entered: &Entered, native: CUstream) -> Result<u64> {
-        if is_capturing(entered, native)? {
-            return Err(Error::Recording(self.id));
-        }
-        let mut events = lock(&self.events);
-        if !context.has_spare_event() {
-            events.retire(entered)?;
-        }
-        if events.queue.len() >= MAX_EVENTS {
-            // A fence that loses its event passes with the next one: late, but never early.
-            let mut keep = true;
-            events.queue.retain(|_| {
-                keep = !keep;
-                keep
-            });
-        }
-        let event = context.event(entered)?;
-        // SAFETY: both are alive and of this context, and no one else has the event.
-        unsafe { call!(cuEventRecord(*event, native)) }?;
-        events.last += 1;
-        let value = events.last;
-        events.queue.push_back((value, Arc::new(event)));
-        Ok(value)
+    pub(crate) fn has_promises(&self) -> bool {
+        self.has_promises.load(Ordering::Relaxed)
     }
 
-    /// The event that stands for `value`, with its own value, unless that is known to have passed.
-    /// It is not recorded again while the caller holds it.
-    pub(crate) fn event(&self, value: u64) -> Result<Option<(u64, Arc<Event>)>> {
-        let events = lock(&self.events);
-        if value <= events.passed {
-            return Ok(None);
-        }
-        let found = events.queue.get(events.queue.partition_point(|&(at, _)| at < value));
-        let unknown = || Error::Invalid(format!("{} has no fence {value}", self.id));
-        found.cloned().map(Some).ok_or_else(unknown)
+    /// Records an event, which also serves the fences that were promised.
+    pub(crate) fn push(
+        &self,
+        context: &Arc<Context>,
+        entered: &Entered,
+        raw: CUstream,
+    ) -> Result<u64> {
+        let refuse_capture = || match is_capturing(entered, raw)? {
+            true => Err(Error::Recording(self.id)),
+            false => Ok(()),
+        };
+        refuse_capture()?;
+        self.events(|events| {
+            if !context.has_spare_event() {
+                events.retire(entered)?;
+            }
+            events.make_room();
+            let event = context.event(entered)?;
+            // SAFETY: both are alive and of this device's context, and no one else has the event.
+            unsafe { call!(cuEventRecord(*event, raw)) }?;
+            // If another thread has just begun a capture, the record did no harm. A query would.
+            refuse_capture().map(|()| events.push(event))
+        })
     }
 
-    pub(crate) fn pass(&self, value: u64) {
-        lock(&self.events).pass(value);
+    pub(crate) fn progress(&self, value: u64) -> Result<Progress> {
+        let progress = lock(&self.events).progress(value);
+        progress.ok_or_else(|| Error::Invalid(format!("{} has no fence {value}", self.id)))
     }
 
     /// Keeps it open, unless it is closed already.
@@ -162,50 +155,33 @@ impl Timeline {
         context: &Arc<Context>,
         entered: &Entered,
     ) -> Result<Option<Native>> {
-        self.closing.store(true, Ordering::Relaxed);
         let mut native = unpoisoned(self.native.write());
+        // The owner of a bare handle hears of a failure, and may go on using the stream.
+        if !matches!(native.as_ref().and_then(Native::key), Some(Key::Handle(_))) {
+            self.closing.store(true, Ordering::Relaxed);
+        }
         if Arc::get_mut(&mut *lock(&self.loans)).is_none() {
             return Err(Error::Recording(self.id));
         }
-        if let Some(native) = &*native {
-            self.push(context, entered, native.raw())?;
+        match native.as_ref().map(|native| self.reach(native, Need::Order)) {
+            Some(Some(raw)) => _ = self.push(context, entered, raw)?,
+            Some(None) => _ = self.events(Events::promise),
+            None => {}
         }
+        self.closing.store(true, Ordering::Relaxed);
         Ok(native.take())
+    }
+
+    /// Closes a stream that was destroyed unannounced, and may have left work behind.
+    pub(crate) fn orphan(&self) -> Option<Native> {
+        let mut native = unpoisoned(self.native.write());
+        native.take().inspect(|_| _ = self.events(Events::promise))
     }
 
     /// Whether it is closed, and all its fences are known to have passed.
     pub(crate) fn is_finished(&self) -> bool {
         self.native.try_read().is_ok_and(|native| native.is_none())
-            && lock(&self.events).queue.is_empty()
-    }
-
-    pub(crate) fn retire(&self, entered: &Entered) -> Result<()> {
-        lock(&self.events).retire(entered)
-    }
-
-    pub(crate) fn begin_graph(&self) {
-        let thread = thread::current().id();
-        *lock(&self.recorder) = Some(Recorder { thread, peers: Vec::new() });
-    }
-
-    /// Gives the other streams whose blocks the graph uses.
-    pub(crate) fn end_graph(&self) -> Vec<Stream> {
-        lock(&self.recorder).take().map(|recorder| recorder.peers).unwrap_or_default()
-    }
-
-    pub(crate) fn is_recorded_by_this_thread(&self) -> bool {
-        let thread = lock(&self.recorder).as_ref().map(|recorder| recorder.thread);
-        thread.is_some_and(|thread| thread == thread::current().id())
-    }
-
-    /// Notes, if a graph is being recorded here, that it uses blocks of `peer`.
-    pub(crate) fn note_peer(&self, peer: Stream) {
-        if let Some(Recorder { peers, .. }) = &mut *lock(&self.recorder)
-            && peer != self.id
-            && !peers.contains(&peer)
-        {
-            peers.push(peer);
-        }
+            && lock(&self.events).pending().is_none()
     }
 }
 

@@ -16,9 +16,14 @@
 extern "C" {
 #endif
 
-/* A cudaStream_t or CUstream. NULL and cudaStreamLegacy are the default stream, and
- * cudaStreamPerThread is refused. Pass any other to millpond_close_stream before destroying it. */
+/* A cudaStream_t or CUstream, of the primary context or of one of its green contexts.
+ * cudaStreamLegacy is the primary context's default stream, and cudaStreamPerThread the calling
+ * thread's. NULL is the first, or the second if the caller is built for per-thread streams.
+ * You may destroy a stream at any time, unless you have passed it to millpond_open_stream. */
 typedef struct CUstream_st *millpond_stream;
+
+/* Graphs that never run at once, and so share their scratch memory. 0 is no group. */
+typedef uint64_t millpond_group;
 
 /* Take any status that you do not know for a failure. */
 typedef enum millpond_status {
@@ -58,7 +63,7 @@ typedef struct millpond_stats {
 } millpond_stats;
 
 /* Sets *pointer to `size` bytes for work on `stream`, aligned to 256. It is NULL after a failure,
- * and for no bytes. A stream that is capturing a graph is refused. */
+ * and for no bytes. A capturing stream is refused, unless millpond_begin_capture came first. */
 millpond_status millpond_alloc(int device, size_t size, millpond_stream stream, void **pointer);
 
 /* Frees a block, or nothing for NULL. Work may still be queued on its own stream and on those
@@ -70,8 +75,35 @@ millpond_status millpond_free(void *pointer);
  * stream is accepted once that device has a pool, and the block's free then waits for it. */
 millpond_status millpond_record_stream(void *pointer, millpond_stream stream);
 
-/* Stops using `stream`, which may then be destroyed. Its blocks stay valid. */
+/* Promises that `stream` is passed to millpond_close_stream before it is destroyed, and that you
+ * allocate in no capture on it without millpond_begin_capture. The pool may then ask at any time
+ * how far it has got, so its idle memory serves other streams as soon as it can. Any other stream
+ * is touched only in calls that name it. */
+millpond_status millpond_open_stream(int device, millpond_stream stream);
+
+/* Stops using `stream`, which gets no more work on its blocks. They stay valid, and its idle memory
+ * serves other streams once its work has ended. */
 millpond_status millpond_close_stream(millpond_stream stream);
+
+/* Sets *group to a group with no graph and no memory. */
+millpond_status millpond_create_group(int device, millpond_group *group);
+
+/* Call it before cudaStreamBeginCapture on `stream`; it may wait for queued work. Until
+ * millpond_end_capture, the stream stays alive, and blocks that are allocated or recorded on it, or
+ * on a stream that forks from it, are the group's: freeing one leaves its bytes to the graph.
+ * A block that outlives its capture may lie in another graph's scratch, so read it before another
+ * graph of the group runs. */
+millpond_status millpond_begin_capture(millpond_group group, millpond_stream stream);
+
+/* Call it after cudaStreamEndCapture, whether that succeeded or not. */
+millpond_status millpond_end_capture(millpond_group group);
+
+/* Says that graphs of the group are launched on `stream`, if none was captured on it. */
+millpond_status millpond_record_launch(millpond_group group, millpond_stream stream);
+
+/* Gives the group's freed blocks back once the launches so far have ended, or does nothing for 0.
+ * None of its graphs is launched again. */
+millpond_status millpond_destroy_group(millpond_group group);
 
 /* Fills *stats. Pass sizeof(millpond_stats), which lets later versions add fields. Those that an
  * older library does not know are zero. */
@@ -95,6 +127,19 @@ void *millpond_torch_alloc(size_t size, int device, millpond_stream stream);
 void millpond_torch_free(void *pointer, size_t size, int device, millpond_stream stream);
 void millpond_torch_record_stream(void *pointer, millpond_stream stream);
 void millpond_torch_empty_cache(void);
+
+/* Set by nvcc's --default-stream per-thread. The library cannot see how its caller was built. */
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+static inline millpond_stream millpond_own(millpond_stream stream) {
+    return stream ? stream : (millpond_stream)2;
+}
+#define millpond_alloc(device, size, on, out) millpond_alloc(device, size, millpond_own(on), out)
+#define millpond_record_stream(block, stream) millpond_record_stream(block, millpond_own(stream))
+#define millpond_open_stream(device, stream) millpond_open_stream(device, millpond_own(stream))
+#define millpond_close_stream(stream) millpond_close_stream(millpond_own(stream))
+#define millpond_begin_capture(group, stream) millpond_begin_capture(group, millpond_own(stream))
+#define millpond_record_launch(group, stream) millpond_record_launch(group, millpond_own(stream))
+#endif
 
 #ifdef __cplusplus
 }

@@ -6,6 +6,7 @@ use std::ptr::{self, NonNull};
 use millpond::{Error, PagingMode, Result};
 
 use crate::gpu::Gpu;
+use crate::groups::Group;
 use crate::status::{Status, report};
 use crate::streams::Handle;
 
@@ -43,8 +44,45 @@ unsafe extern "C" fn millpond_record_stream(pointer: *mut c_void, stream: Handle
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn millpond_open_stream(device: c_int, stream: Handle) -> Status {
+    // SAFETY: the header asks the same of the caller.
+    report(|| Gpu::open(device)?.own_stream(stream).map(|stream| unsafe { stream.vouch() }))
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn millpond_close_stream(stream: Handle) -> Status {
     report(|| Gpu::opened().iter().try_for_each(|gpu| gpu.close_stream(stream)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn millpond_create_group(device: c_int, group: *mut u64) -> Status {
+    report(|| {
+        let group = required(group, "group")?;
+        // SAFETY: the caller lends it for writing.
+        let set = |value| unsafe { group.write(value) };
+        set(0);
+        Gpu::open(device).map(Group::create).map(set)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn millpond_begin_capture(group: u64, stream: Handle) -> Status {
+    report(|| Group::with(group, |group| group.begin(stream)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn millpond_end_capture(group: u64) -> Status {
+    report(|| Group::with(group, Group::end))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn millpond_record_launch(group: u64, stream: Handle) -> Status {
+    report(|| Group::with(group, |group| group.record_stream(stream)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn millpond_destroy_group(group: u64) -> Status {
+    report(|| if group == 0 { Ok(()) } else { Group::destroy(group) })
 }
 
 #[unsafe(no_mangle)]

@@ -6,11 +6,12 @@ use std::ptr;
 use std::sync::{Mutex, RwLock};
 
 use millpond::cuda::Cuda;
+use millpond::cuda::handles::Named;
 use millpond::kit::AddressTable;
 use millpond::{Device, Error, Pool, Request, Result, Stream};
 use millpond_alloc_core::internal::{lock, unpoisoned};
 
-use crate::streams::{Handle, Streams};
+use crate::streams::Handle;
 
 /// They last as long as the process, since tensors are still freed while it exits.
 static OPENED: RwLock<BTreeMap<c_int, &'static Gpu>> = RwLock::new(BTreeMap::new());
@@ -20,7 +21,6 @@ pub(crate) struct Gpu {
     device: Device,
     pub(crate) pool: Pool,
     blocks: AddressTable,
-    streams: Streams,
     /// Other devices' streams that use a block. Its pool cannot fence those, so its free waits.
     guests: Mutex<BTreeMap<u64, Vec<(&'static Gpu, Stream)>>>,
 }
@@ -34,8 +34,8 @@ impl Gpu {
         }
         let device = Device::open(&format!("cuda:{index}"))?;
         let pool = device.default_pool()?.clone();
-        let (blocks, streams, guests) = Default::default();
-        let gpu = Self { device, pool, blocks, streams, guests };
+        let (blocks, guests) = Default::default();
+        let gpu = Self { device, pool, blocks, guests };
         Ok(unpoisoned(OPENED.write()).entry(index).or_insert_with(|| Box::leak(Box::new(gpu))))
     }
 
@@ -54,15 +54,14 @@ impl Gpu {
         if size == 0 {
             return Ok(ptr::null_mut());
         }
-        let stream = self.number(handle)?.ok_or_else(|| {
-            Error::Invalid(format!("the stream is not of {}'s primary context", self.device))
-        })?;
-        if handle.is_capturing()? {
+        let stream = self.own_stream(handle)?;
+        if stream.is_in_unknown_capture()? {
             // The graph would go on using the block after its free.
-            let why = "the stream is capturing a CUDA graph; allocate before the capture";
+            let why = "the stream is capturing a CUDA graph; call millpond_begin_capture first";
             return Err(Error::Unsupported(why.into()));
         }
-        match self.blocks.insert(self.pool.allocate(&Request::new(size as u64).stream(stream))?) {
+        let request = Request::new(size as u64).stream(stream.id());
+        match self.blocks.insert(self.pool.allocate(&request)?) {
             Ok(address) => Ok(ptr::without_provenance_mut(address as usize)),
             Err(block) => {
                 self.pool.deallocate(block)?;
@@ -83,12 +82,12 @@ impl Gpu {
 
     pub(crate) fn record_stream(&self, pointer: *mut c_void, handle: Handle) -> Result<()> {
         let address = pointer.addr() as u64;
-        if let Some(stream) = self.number(handle)? {
-            let marked = self.blocks.with(address, |block| self.pool.mark_used(block, stream));
+        if let Some(stream) = self.stream(handle)? {
+            let marked = self.blocks.with(address, |block| self.pool.mark_used(block, stream.id()));
             return marked.ok_or_else(|| unknown(pointer))?;
         }
         for gpu in Self::opened() {
-            let Some(stream) = gpu.number(handle)? else { continue };
+            let Some(stream) = gpu.stream(handle)?.map(|stream| stream.id()) else { continue };
             let mut guests = lock(&self.guests);
             let guests = guests.entry(address).or_default();
             if !guests.iter().any(|&(other, known)| ptr::eq(other, gpu) && known == stream) {
@@ -100,11 +99,17 @@ impl Gpu {
     }
 
     pub(crate) fn close_stream(&self, handle: Handle) -> Result<()> {
-        self.streams.close(Cuda::of(&*self.device)?, handle)
+        handle.close(Cuda::of(&*self.device)?)
     }
 
-    fn number(&self, handle: Handle) -> Result<Option<Stream>> {
-        self.streams.number(Cuda::of(&*self.device)?, handle)
+    pub(crate) fn own_stream(&self, handle: Handle) -> Result<Named<'_>> {
+        self.stream(handle)?.ok_or_else(|| {
+            Error::Invalid(format!("the stream is not of {}'s primary context", self.device))
+        })
+    }
+
+    fn stream(&self, handle: Handle) -> Result<Option<Named<'_>>> {
+        handle.name(Cuda::of(&*self.device)?)
     }
 }
 

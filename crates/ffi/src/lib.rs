@@ -3,6 +3,7 @@
 
 mod api;
 mod gpu;
+mod groups;
 mod pytorch;
 mod status;
 mod streams;

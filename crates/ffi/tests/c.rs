@@ -29,7 +29,8 @@ fn run(scenario: &str, settings: &str) -> Outcome<Option<Output>> {
     let compiled = Command::new("cc")
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .args(["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-Iinclude"])
-        .args(["tests/program.c", "-L"])
+        .args((scenario == "built_per_thread").then_some("-DCUDA_API_PER_THREAD_DEFAULT_STREAM"))
+        .args(["-pthread", "tests/program.c", "-L"])
         .arg(folder)
         .args(["-lmillpond_ffi", "-lcuda", "-o"])
         .arg(folder.join("program"))
@@ -86,6 +87,42 @@ fn blocks_are_stitched_unless_the_settings_say_otherwise() -> Outcome {
     passes("stitch", "")?;
     passes("move", "paging=move")?;
     passes("off", "paging=off")
+}
+
+#[test]
+fn open_streams_share_idle_memory_with_no_wait_and_a_hit_makes_no_driver_call() -> Outcome {
+    passes("open_streams", "")
+}
+
+#[test]
+fn a_stream_may_vanish_and_another_get_its_handle() -> Outcome {
+    passes("vanishing", "limit=64MiB")
+}
+
+#[test]
+fn each_thread_has_its_own_default_stream_by_either_spelling() -> Outcome {
+    passes("per_thread", "")?;
+    passes("built_per_thread", "")
+}
+
+#[test]
+fn a_green_contexts_stream_is_served_and_may_go_with_its_context() -> Outcome {
+    passes("green", "")
+}
+
+#[test]
+fn graphs_of_a_group_share_scratch_that_a_forked_stream_allocates() -> Outcome {
+    passes("groups", "")
+}
+
+#[test]
+fn a_mistake_with_a_group_gets_a_status_and_spoils_no_capture() -> Outcome {
+    passes("group_mistakes", "")
+}
+
+#[test]
+fn a_forked_child_is_told_that_the_device_is_lost() -> Outcome {
+    passes("forked", "")
 }
 
 #[test]

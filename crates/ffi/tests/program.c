@@ -1,7 +1,11 @@
 /* Uses the library as a C program does, on the CUDA test driver. The argument names a scenario. */
+#define _POSIX_C_SOURCE 200809L
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "millpond.h"
 
@@ -14,6 +18,15 @@ int cuStreamSynchronize(millpond_stream stream);
 int cuStreamQuery(millpond_stream stream);
 int cuStreamBeginCapture_v2(millpond_stream stream, int mode);
 int cuStreamEndCapture(millpond_stream stream, void **graph);
+int cuGraphInstantiateWithFlags(void **executable, void *graph, unsigned long long flags);
+int cuGraphLaunch(void *executable, millpond_stream stream);
+int cuEventCreate(void **event, unsigned flags);
+int cuEventRecord(void *event, millpond_stream stream);
+int cuStreamWaitEvent(millpond_stream stream, void *event, unsigned flags);
+int cuGreenCtxCreate(void **green, void *description, int device, unsigned flags);
+int cuGreenCtxStreamCreate(millpond_stream *stream, void *green, unsigned flags, int priority);
+int cuGreenCtxDestroy(void *green);
+int cuMemcpyDtoDAsync_v2(uintptr_t to, uintptr_t from, size_t size, millpond_stream stream);
 int cuMemsetD8Async(uintptr_t to, unsigned char byte, size_t size, millpond_stream stream);
 int cuMemcpyDtoHAsync_v2(void *to, uintptr_t from, size_t size, millpond_stream stream);
 const char *millpond_test_driver_control(const char *command);
@@ -100,7 +113,6 @@ static void mistakes(void) {
     FAILS(millpond_alloc(9, 1, NULL, &other), MILLPOND_UNAVAILABLE, "cuda:9");
     FAILS(millpond_alloc(0, 1, NULL, NULL), MILLPOND_INVALID, "null");
     FAILS(millpond_get_stats(0, NULL, 8), MILLPOND_INVALID, "null");
-    FAILS(millpond_alloc(0, 1, (millpond_stream)2, &other), MILLPOND_UNSUPPORTED, "PerThread");
     FAILS(millpond_alloc(0, 1, slow_stream(1), &other), MILLPOND_INVALID, "primary context");
 
     millpond_stream capturing = slow_stream(0);
@@ -233,6 +245,181 @@ static void stitch(void) { fragments(MILLPOND_PAGING_STITCH); }
 static void move(void) { fragments(MILLPOND_PAGING_MOVE); }
 static void off(void) { fragments(MILLPOND_PAGING_OFF); }
 
+static void *filled(size_t size, unsigned char byte, millpond_stream stream) {
+    void *block;
+    OK(millpond_alloc(0, size, stream, &block));
+    OK(cuMemsetD8Async((uintptr_t)block, byte, size, stream));
+    return block;
+}
+
+static int has_waited(void) {
+    const char *calls = millpond_test_driver_control("calls");
+    return strstr(calls, "cuCtxSynchronize") || strstr(calls, "cuEventSynchronize") ||
+           strstr(calls, "cuStreamWaitEvent");
+}
+
+static void open_streams(void) {
+    millpond_stream streams[4];
+    char before[4096];
+    void *block;
+    for (int at = 0; at < 4; at++) OK(millpond_open_stream(0, streams[at] = slow_stream(0)));
+    for (int turn = 0; turn < 8; turn++) {
+        OK(millpond_free(filled(16 * MIB, 1, streams[turn % 4])));
+        OK(cuStreamSynchronize(streams[turn % 4]));
+    }
+    CHECK(stats(0).peak_reserved == 16 * MIB && !has_waited());
+    snprintf(before, sizeof before, "%s", millpond_test_driver_control("calls"));
+    OK(millpond_alloc(0, 16 * MIB, streams[3], &block));
+    OK(millpond_free(block));
+    OK(strcmp(before, millpond_test_driver_control("calls")));
+}
+
+/* Under limit=64MiB. */
+static void vanishing(void) {
+    millpond_stream gone = slow_stream(0), other = slow_stream(0);
+    OK(*millpond_test_driver_control("reuse-streams"));
+    void *kept = filled(MIB, 1, gone), *marked = filled(MIB, 1, other);
+    OK(millpond_record_stream(marked, gone));
+    OK(millpond_free(filled(16 * MIB, 1, gone)));
+    OK(cuStreamDestroy_v2(gone));
+    OK(millpond_free(kept));
+    OK(millpond_free(marked));
+    OK(millpond_free(filled(16 * MIB, 2, other)));
+
+    /* The old stream's write is still to come, and must not land in this block. */
+    CHECK(slow_stream(0) == gone);
+    void *block = filled(16 * MIB, 3, gone);
+    CHECK(first_byte(block, gone) == 3 && !has_waited());
+    OK(*millpond_test_driver_control("finish"));
+    CHECK(first_byte(block, gone) == 3);
+    OK(millpond_free(block));
+    OK(cuStreamDestroy_v2(gone));
+    OK(millpond_free(filled(60 * MIB, 4, NULL)));
+    OK(millpond_trim(0, NULL));
+    CHECK(stats(0).reserved == 0);
+}
+
+static void *on_own_stream(void *spelling) {
+    void *block;
+    slow_stream(0);
+    OK(*millpond_test_driver_control("hold 2"));
+    OK(millpond_alloc(0, 2 * MIB, spelling, &block));
+    OK(cuMemsetD8Async((uintptr_t)block, 1, MIB, (millpond_stream)2));
+    OK(millpond_free(block));
+    return block;
+}
+
+/* Two threads with work queued share no bytes. `spelling` is how they name their own stream. */
+static void two_threads(millpond_stream spelling) {
+    pthread_t thread;
+    void *ours = on_own_stream(spelling), *theirs;
+    OK(pthread_create(&thread, NULL, on_own_stream, spelling));
+    OK(pthread_join(thread, &theirs));
+    CHECK(ours != theirs && on_own_stream(spelling) == ours && !has_waited());
+    OK(millpond_trim(0, NULL));
+    CHECK(stats(0).reserved == 0);
+}
+
+static void per_thread(void) { two_threads((millpond_stream)2); }
+static void built_per_thread(void) { two_threads(NULL); }
+
+static void green(void) {
+    void *context;
+    millpond_stream stream;
+    slow_stream(0);
+    OK(cuGreenCtxCreate(&context, NULL, 0, 1));
+    OK(cuGreenCtxStreamCreate(&stream, context, 1, 0));
+    void *block = millpond_torch_alloc(MIB, 0, stream), *marked = filled(MIB, 1, NULL);
+    OK(cuMemsetD8Async((uintptr_t)block, 2, MIB, stream));
+    millpond_torch_record_stream(marked, stream);
+    OK(cuGreenCtxDestroy(context));
+    millpond_torch_free(block, MIB, 0, stream);
+    OK(millpond_free(marked));
+    OK(millpond_trim(0, NULL));
+    CHECK(stats(0).reserved == 0);
+}
+
+static void follow(millpond_stream later, millpond_stream earlier) {
+    void *event;
+    OK(cuEventCreate(&event, 2));
+    OK(cuEventRecord(event, earlier));
+    OK(cuStreamWaitEvent(later, event, 0));
+}
+
+static void groups(void) {
+    millpond_stream origin = slow_stream(0), fork = slow_stream(0), launcher = slow_stream(0);
+    void *output = filled(256, 0, origin), *graph, *executables[4];
+    millpond_group group;
+    OK(millpond_create_group(0, &group));
+    OK(millpond_record_launch(group, launcher));
+    for (int at = 0; at < 4; at++) {
+        OK(millpond_begin_capture(group, origin));
+        OK(cuStreamBeginCapture_v2(origin, 0));
+        follow(fork, origin);
+        void *scratch = filled((at + 1) * 8 * MIB, at + 1, fork);
+        OK(cuMemcpyDtoDAsync_v2((uintptr_t)output, (uintptr_t)scratch, 256, fork));
+        OK(millpond_free(scratch));
+        follow(origin, fork);
+        OK(cuStreamEndCapture(origin, &graph));
+        OK(millpond_end_capture(group));
+        OK(cuGraphInstantiateWithFlags(&executables[at], graph, 0));
+    }
+    OK(millpond_trim(0, NULL));
+    CHECK(stats(0).held == 32 * MIB && stats(0).reserved == 34 * MIB);
+    void *other = filled(32 * MIB, 9, fork);
+    CHECK(first_byte(other, fork) == 9);
+    for (int at = 0; at < 4; at++) {
+        OK(cuGraphLaunch(executables[at], launcher));
+        CHECK(first_byte(output, launcher) == at + 1 && first_byte(other, fork) == 9);
+    }
+    /* The test driver objects if the scratch goes under this launch. */
+    OK(cuGraphLaunch(executables[3], launcher));
+    OK(millpond_destroy_group(group));
+    OK(millpond_free(other));
+    OK(millpond_trim(0, NULL));
+    CHECK(stats(0).held == 0 && stats(0).reserved == 2 * MIB);
+}
+
+static void group_mistakes(void) {
+    millpond_stream stream = slow_stream(0), stray = slow_stream(0);
+    millpond_group group = 7;
+    void *block, *graph;
+    FAILS(millpond_create_group(9, &group), MILLPOND_UNAVAILABLE, "cuda:9");
+    OK(millpond_destroy_group(group));
+    FAILS(millpond_create_group(0, NULL), MILLPOND_INVALID, "null");
+    OK(millpond_create_group(0, &group));
+    FAILS(millpond_end_capture(group), MILLPOND_INVALID, "no capture");
+    FAILS(millpond_begin_capture(group, NULL), MILLPOND_INVALID, "default stream");
+    FAILS(millpond_begin_capture(group, slow_stream(1)), MILLPOND_INVALID, "primary context");
+    OK(cuStreamBeginCapture_v2(stray, 2));
+    CHECK(millpond_begin_capture(group, stray) == MILLPOND_UNSUPPORTED);
+    OK(millpond_begin_capture(group, stream));
+    OK(cuStreamBeginCapture_v2(stream, 0));
+    FAILS(millpond_alloc(0, 1, stray, &block), MILLPOND_UNSUPPORTED, "millpond_begin_capture");
+    FAILS(millpond_begin_capture(group, slow_stream(0)), MILLPOND_INVALID, "being recorded");
+    FAILS(millpond_destroy_group(group), MILLPOND_INVALID, "capturing");
+    CHECK(millpond_close_stream(stream) == MILLPOND_UNSUPPORTED);
+    OK(cuStreamEndCapture(stream, &graph));
+    OK(cuStreamEndCapture(stray, &graph));
+    OK(millpond_end_capture(group));
+    OK(millpond_destroy_group(group));
+    FAILS(millpond_destroy_group(group), MILLPOND_INVALID, "no graph group");
+}
+
+static void forked(void) {
+    millpond_stream streams[2] = {NULL, slow_stream(0)};
+    void *block;
+    int status;
+    for (int at = 0; at < 2; at++) OK(millpond_free(filled(MIB, 1, streams[at])));
+    if (fork() == 0) {
+        for (int at = 0; at < 2; at++) {
+            FAILS(millpond_alloc(0, MIB, streams[at], &block), MILLPOND_DEVICE_ERROR, "fork");
+        }
+        exit(0);
+    }
+    CHECK(wait(&status) > 0 && status == 0);
+}
+
 /* Under limt=1GiB. */
 static void bad_settings(void) {
     void *block;
@@ -244,7 +431,9 @@ int main(int count, char **arguments) {
 #define SCENARIO(name) if (!strcmp(arguments[1], #name)) name(); else
     SCENARIO(statistics) SCENARIO(mistakes) SCENARIO(streams) SCENARIO(two_devices)
     SCENARIO(pytorch) SCENARIO(pytorch_out_of_memory) SCENARIO(steps) SCENARIO(bad_settings)
-    SCENARIO(unknown_codes) SCENARIO(stitch) SCENARIO(move) SCENARIO(off) return 2;
+    SCENARIO(unknown_codes) SCENARIO(stitch) SCENARIO(move) SCENARIO(off) SCENARIO(open_streams)
+    SCENARIO(vanishing) SCENARIO(per_thread) SCENARIO(built_per_thread) SCENARIO(green)
+    SCENARIO(groups) SCENARIO(group_mistakes) SCENARIO(forked) return 2;
     OK(*millpond_test_driver_control("violations"));
     return 0;
 }

@@ -27,7 +27,9 @@ fn everything() -> Result<()> {
     let copy = || Storage::builder(&pool).stream(id).copy_of(&storage);
     // SAFETY: the copy is never read, and all the graph's memory is the pool's.
     unsafe { Graph::capture(&pool, &stream, copy)?.0.launch() }?;
+    device.is_idle(id)?;
     device.synchronize(id)?;
+    device.adopt_stream(&device.context().per_thread_stream())?;
     // A pool that is refused its first page goes on without, and reports it here.
     pool.stats().paging_refused.map_or(Ok(()), |why| Err(Error::Device(why)))
 }

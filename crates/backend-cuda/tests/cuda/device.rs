@@ -217,6 +217,31 @@ fn a_forked_child_makes_no_driver_call() -> Outcome {
 }
 
 #[test]
+fn a_forked_child_gets_device_lost_where_its_parent_hits_the_cache() -> Outcome {
+    let _session = start();
+    let device = Cuda::open(0)?;
+    for policy in Policy::all() {
+        for backend in [device.to_backend(), device.pinned().to_backend()] {
+            let pool = Pool::builder(backend).policy(policy).build()?;
+            let take = || AllocGuard::new(&pool, &Request::new(4096)).map(drop);
+            (0..3).try_for_each(|_| take())?;
+            let mut status = -1;
+            // SAFETY: the child takes no lock that another thread can hold, and never returns.
+            unsafe {
+                let child = libc::fork();
+                if child == 0 {
+                    libc::_exit(i32::from(!matches!(take(), Err(Error::DeviceLost(_)))));
+                }
+                libc::waitpid(child, ptr::from_mut(&mut status), 0);
+            }
+            assert_eq!(status, 0, "{policy}");
+            take()?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_steady_step_of_a_repeating_trace_makes_no_driver_call() -> Outcome {
     let session = start();
     let Some(driver) = session.controls_or_skip() else { return Ok(()) };
