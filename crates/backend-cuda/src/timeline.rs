@@ -76,8 +76,13 @@ impl Timeline {
     }
 
     pub(crate) fn reach(&self, native: &Native, need: Need) -> Option<CUstream> {
-        native
-            .reach(need, ptr::eq(NAMED.get(), self) || self.is_vouched_for.load(Ordering::Relaxed))
+        // Another thread's work for a per-thread stream goes on the default one, where a query
+        // would miss it. An event does not, and is used once the stream has several users.
+        if need == Need::Order && matches!(native.key(), Some(Key::Thread(_))) {
+            self.users.add_this_thread();
+        }
+        let alive = ptr::eq(NAMED.get(), self) || self.is_vouched_for.load(Ordering::Relaxed);
+        native.reach(need, alive)
     }
 
     pub(crate) fn events<R>(&self, change: impl FnOnce(&mut Events) -> R) -> R {

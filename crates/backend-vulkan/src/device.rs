@@ -298,11 +298,11 @@ unsafe impl Backend for Vulkan {
             && self.shared.streams.value(stream).is_some_and(|v| self.shared.queue.has_passed(v))
     }
 
-    // Every free of mapped memory comes here, so the default stream costs no driver call.
     fn is_idle(&self, stream: Stream) -> Result<bool> {
         self.record(stream)?.map_or(Ok(true), |fence| self.poll(fence))
     }
 
+    // Every free of mapped memory comes here, so the default stream costs no driver call.
     fn record(&self, stream: Stream) -> Result<Option<Fence>> {
         Ok(match stream {
             Stream::DEFAULT => self.shared.queue.tail().map(|value| Fence::new(stream, value)),

@@ -75,8 +75,8 @@ millpond_status millpond_free(void *pointer);
  * stream is accepted once that device has a pool, and the block's free then waits for it. */
 millpond_status millpond_record_stream(void *pointer, millpond_stream stream);
 
-/* Promises that `stream` is passed to millpond_close_stream before it is destroyed, and that you
- * allocate in no capture on it without millpond_begin_capture. The pool may then ask at any time
+/* Promises that `stream` is passed to millpond_close_stream before it is destroyed, and that
+ * millpond_begin_capture comes before each capture that it is in. The pool may then ask at any time
  * how far it has got, so its idle memory serves other streams as soon as it can. Any other stream
  * is touched only in calls that name it. */
 millpond_status millpond_open_stream(int device, millpond_stream stream);

@@ -201,3 +201,19 @@ fn a_green_contexts_stream_is_like_any_other() -> Outcome {
     assert_eq!(pool.stats().reserved, 0);
     Ok(())
 }
+
+#[test]
+fn a_per_thread_stream_is_busy_with_what_another_thread_has_queued_for_it() -> Outcome {
+    let _session = start();
+    let device = Cuda::open(0)?;
+    let (pool, own) = (Pool::builder(&device).build()?, device.context().per_thread_stream());
+    let (id, side) = (device.adopt_stream(&own)?, device.create_stream()?);
+    let mut storage = filled(&pool, id, 8 * MIB, 1)?;
+    device.synchronize(id)?;
+    elsewhere(move || storage.fill(2u8))?;
+    let next = filled(&pool, side, 8 * MIB, 3)?;
+    device.synchronize(side)?;
+    device.synchronize(Stream::DEFAULT)?;
+    assert!(holds(&next, 3)?);
+    Ok(())
+}
