@@ -14,7 +14,7 @@ use crate::placement::{Claim, Pick, Site, Window};
 /// Slots have 32 bits, and each block can leave a free node and a gap beside it.
 const MAX_BLOCKS: u64 = 1 << 30;
 
-/// A pool stitches rather than reserve more than its live bytes and this fraction of them.
+/// A pool stitches, or moves the CPU's pages, rather than reserve more than its live bytes and this fraction of them.
 const SLACK: u64 = 200;
 
 /// Past this fraction, it leaves its plan rather than grow.
@@ -77,7 +77,12 @@ impl<P: Front> Engine<P> {
         } else {
             (needed + needed / SLACK).saturating_sub(reserved).min(self.memory.room())
         };
-        let claim = state.placement.claim(want, Site::Anywhere { from, headroom });
+        let mut claim = state.placement.claim(want, Site::Anywhere { from, headroom });
+        if let Claim::Pages(window) = &mut claim
+            && self.memory.moves_cheaply()
+        {
+            window.move_from = reserved.saturating_add(headroom);
+        }
         if P::SPLITS
             && matches!(claim, Claim::Region(_))
             && !std::mem::replace(&mut tries.shed, true)
@@ -142,7 +147,11 @@ impl<P: Front> Engine<P> {
     ) -> Result<Attempt<Piece>> {
         let backed = device
             .commit(&mut window, &mut tries.fresh)
-            .and_then(|()| self.move_into(device, &mut window));
+            .and_then(|()| self.move_into(device, &mut window))
+            .and_then(|()| match std::mem::replace(&mut window.move_from, u64::MAX) {
+                u64::MAX => Ok(()),
+                _ => device.commit(&mut window, &mut tries.fresh),
+            });
         let outcome = backed.and_then(|()| match window.missing() {
             0 if window.needs_stitch() => match self.stitch(device, &mut window) {
                 // With no room for the mappings, the next try grows instead.

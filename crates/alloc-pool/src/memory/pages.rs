@@ -1,7 +1,7 @@
 //! Address ranges that blocks share, and the pages behind them.
 
 use millpond_alloc_core::internal::PageTable;
-use millpond_alloc_core::{Error, PagingMode, Result};
+use millpond_alloc_core::{Error, Paging, PagingMode, Result, Reuse};
 
 use super::{DeviceGuard, Fresh, Kind, Memory, Regions};
 use crate::piece::{Area, Piece, Want};
@@ -30,6 +30,12 @@ impl Memory {
         let reserved = self.usage.reserved().saturating_add(bytes);
         let size = (reserved / HANDLE_SHARE).min(LARGE_HANDLE).max(reserved / MOST_HANDLES);
         page.max(size / page * page)
+    }
+
+    /// Whether a move takes no wait, and far less time than a new page's faults would.
+    pub(crate) fn moves_cheaply(&self) -> bool {
+        self.facts.reuse == Reuse::Immediate
+            && self.backend.paging().is_some_and(Paging::is_anonymous)
     }
 
     pub(crate) fn page(&self) -> Result<u64> {
@@ -97,7 +103,10 @@ impl DeviceGuard<'_> {
     pub(crate) fn commit(&mut self, window: &mut Window, fresh: &mut Fresh) -> Result<()> {
         let mut most = u64::MAX;
         while let Some(gap) = window.next_gap() {
-            let room = self.memory.usage.room(self.memory.facts.total.min(window.ceiling));
+            let room = self
+                .memory
+                .usage
+                .room(self.memory.facts.total.min(window.ceiling).min(window.move_from));
             let (page, range) = (self.memory.page()?, self.region(gap.region).clone());
             let mut len @ 1.. = gap.size.min(most).min(room) / page * page else { break };
             // Pages that are to move must fit any gap.

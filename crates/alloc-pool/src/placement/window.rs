@@ -20,6 +20,8 @@ pub(crate) struct Window {
     pub(crate) handles: Vec<Piece>,
     /// Idle pages move here before the pool grows past this many bytes. It is not a limit.
     pub(crate) ceiling: u64,
+    /// Likewise, but only those that need no wait.
+    pub(crate) move_from: u64,
 }
 
 #[derive(Debug)]
@@ -34,7 +36,16 @@ pub(super) struct Part {
 impl Window {
     pub(super) fn new(want: Want) -> Self {
         let (parts, after, margins, stitch, handles) = Default::default();
-        Self { want, parts, after, margins, stitch, handles, ceiling: u64::MAX }
+        Self {
+            want,
+            parts,
+            after,
+            margins,
+            stitch,
+            handles,
+            ceiling: u64::MAX,
+            move_from: u64::MAX,
+        }
     }
 
     /// Whether it has all its memory, and only needs that mapped side by side.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use millpond_alloc_core::null::{Call, NullBuilder};
 use millpond_alloc_core::{
-    Backend, Block, Capture, Error, ExtentState, PagingMode, Request, Result, Stream,
+    Backend, Block, Capture, Error, ExtentState, PagingMode, Request, Result, Reuse, Stream,
 };
 use millpond_alloc_pool::{Policy, Pool};
 
@@ -396,4 +396,17 @@ fn running_out_among_pinned_handles_names_the_mode_that_would_fit() -> Result<()
         free(&pool, kept)?;
     }
     Ok(())
+}
+
+#[test]
+fn host_pages_move_before_the_pool_grows_and_it_grows_for_the_rest() -> Result<()> {
+    let device = null().anonymous(true).reuse(Reuse::Immediate).build()?;
+    let pool = Pool::builder(&device).build()?;
+    let mut kept = fragment(&pool)?;
+    kept.push(take(&pool, 24 * MIB)?);
+    assert_eq!(device.counts().peak_reserved, 40 * MIB);
+    kept.push(take(&pool, 24 * MIB)?);
+    assert_eq!((device.counts().peak_reserved, device.counts().waits), (56 * MIB, 0));
+    balanced(&pool, &device)?;
+    free(&pool, kept)
 }
