@@ -17,6 +17,6 @@ mod workload;
 pub use churn::Churn;
 pub use job::Job;
 pub use script::Script;
-pub use shape::steps_repeat;
+pub use shape::{step_floor, steps_repeat};
 pub use subject::{Malloc, MallocBlock, Subject, high_water};
 pub use workload::Workload;

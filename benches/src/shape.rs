@@ -1,6 +1,6 @@
 //! What a trace asks of any allocator. It decides which targets apply.
 
-use millpond_alloc_trace::{Event, Trace};
+use millpond_alloc_trace::{Event, InvalidEvent, Trace, TraceBuilder};
 
 /// Whether each step of the last quarter asks for the same sizes, in order, as the one before it.
 /// A warm pool should then need no more memory.
@@ -17,9 +17,19 @@ pub fn steps_repeat(trace: &Trace) -> bool {
     steps.len() > 1 && steps.windows(2).rev().take(steady).all(|pair| pair[0] == pair[1])
 }
 
+/// The sum of each stream's peak within a step, plus what uses hold back. Unlike
+/// [`Trace::floor`], it does not expect a pool to hear of the program's own syncs.
+pub fn step_floor(trace: &Trace) -> Result<u64, InvalidEvent> {
+    let mut unsynced = TraceBuilder::new();
+    for event in trace.events().filter(|event| !matches!(event, Event::Sync(_))) {
+        unsynced.push(event)?;
+    }
+    Ok(unsynced.finish().floor())
+}
+
 #[cfg(test)]
 mod tests {
-    use millpond_alloc_trace::{Demand, TraceBuilder};
+    use millpond_alloc_trace::Demand;
 
     use super::*;
 
@@ -31,6 +41,18 @@ mod tests {
             }
         }
         trace.finish()
+    }
+
+    #[test]
+    fn a_sync_lowers_only_the_strict_floor() {
+        let (mut trace, mut other) = (TraceBuilder::new(), Demand::new(3));
+        other.stream = 1;
+        let first = Event::alloc(0, Demand::new(5));
+        for event in [first, Event::free(0), Event::Sync(Some(0)), Event::alloc(1, other)] {
+            trace.push(event).unwrap();
+        }
+        let trace = trace.finish();
+        assert_eq!((step_floor(&trace).unwrap(), trace.floor()), (8, 5));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::alloc::System;
 use anyhow::{Context, Result, bail};
 use millpond::{Device, Pool};
 use millpond_alloc_trace::Trace;
-use millpond_benches::{Job, Malloc, Subject, steps_repeat};
+use millpond_benches::{Job, Malloc, Subject, step_floor, steps_repeat};
 use serde_json::json;
 
 const USAGE: &str = "usage: measure POOL|system|system-unaligned|nothing JOB
@@ -36,7 +36,8 @@ impl Subject for Nothing {
 fn describe(trace: &Trace) -> Result<()> {
     let facts = json!({
         "peak_live": trace.peak_live(),
-        "floor": trace.floor(),
+        "floor": step_floor(trace)?,
+        "strict_floor": trace.floor(),
         "streams": trace.stream_count(),
         "steps_repeat": steps_repeat(trace),
     });

@@ -11,7 +11,6 @@ use std::path::Path;
 use std::process::{Command, Output};
 
 use anyhow::{Context, Result, ensure};
-use tempfile::{NamedTempFile, TempPath};
 
 use self::calls::Calls;
 use self::files::{Trace, file};
@@ -157,7 +156,11 @@ pub(super) fn run(bench: &mut Bench) -> Result<Findings> {
     for entrant in bench.enter(&LIMITED)? {
         traces.iter().try_for_each(|trace| run_limited(&mut results, &entrant, trace))?;
     }
-    let fill = fill()?;
+    for trace in traces.iter().filter(|trace| trace.streams > 1) {
+        let (job, file) = (trace.unmarked(), files::unmarked(trace)?);
+        results.measure(1, &bench.enter(&[PAGED])?, &[job], |entrant, _| replay(entrant, &file))?;
+    }
+    let fill = files::fill()?;
     results.measure(1, &bench.enter(&COUNTED)?, &[FILL], |entrant, _| replay(entrant, &fill))?;
     for Entrant { subject, file } in bench.enter(&[PAGED])? {
         let success = Command::new(file).args(FIRST_COMMAND.split(' ')).output()?.status.success();
@@ -206,14 +209,6 @@ fn run_limited(results: &mut Results, entrant: &Entrant, trace: &Trace) -> Resul
     ensure!(ended, "`{}` failed ({status})", describe(&command));
     results.add(entrant.subject, &trace.limited(), "success", status.success().into());
     results.read(entrant.subject, &trace.limited(), &stdout)
-}
-
-/// The trace of [`FILL`].
-fn fill() -> Result<TempPath> {
-    let rows: String = (0..80 * 16).map(|id| format!("alloc,{id},{}\n", 64 << 20)).collect();
-    let file = NamedTempFile::new()?.into_temp_path();
-    fs::write(&file, format!("op,id,size\n{rows}"))?;
-    Ok(file)
 }
 
 /// The mean of one figure, if there are traces and each has it.

@@ -35,12 +35,15 @@ fn waste<'a>(replays: &Replays, traces: &'a [Trace], subjects: &[Subject]) -> Ta
     let gibibytes = |bytes: u64| format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30));
     table.column("peak live", |trace| Some(gibibytes(trace.peak_live)));
     table.column("streams", |trace| (trace.streams > 1).then(|| trace.streams.to_string()));
-    let floor = |trace: &Trace| (trace.streams > 1).then(|| trace.least_waste());
-    table.totalled("floor", |trace| floor(trace).map(percent), mean(traces, floor).map(percent));
+    let mut add = |name, waste: &dyn Fn(&Trace) -> Option<f64>| {
+        table.totalled(name, |trace| waste(trace).map(percent), mean(traces, waste).map(percent));
+    };
+    add("floor", &|trace| (trace.streams > 1).then(|| trace.waste_at(trace.floor)));
+    add("strict floor", &|trace| (trace.streams > 1).then(|| trace.waste_at(trace.strict_floor)));
     for &subject in subjects {
-        let mean = replays.mean_waste(subject, traces).map(percent);
-        table.totalled(subject.name, |trace| replays.waste(subject, trace).map(percent), mean);
+        add(subject.name, &|trace| replays.waste(subject, trace));
     }
+    add("best-fit, no step marks", &|trace| replays.results.waste(PAGED, &trace.unmarked()));
     table
 }
 

@@ -21,7 +21,7 @@ pub(super) fn judge(replays: &Replays) -> Vec<Target> {
 
 fn several_streams(replays: &Replays, all: &[Trace]) -> [(&'static str, Verdict); 4] {
     let waste = |trace: &Trace| replays.waste(PAGED, trace);
-    let over_floor = |trace: &Trace| Some(waste(trace)? - trace.least_waste());
+    let over_floor = |trace: &Trace| Some(waste(trace)? - trace.waste_at(trace.floor));
     let over_pytorch = |trace: &Trace| {
         Some(waste(trace)? - replays.waste(PYTORCH, trace)?.min(replays.waste(EXPANDABLE, trace)?))
     };
@@ -136,6 +136,7 @@ mod tests {
                 name: name.into(),
                 peak_live: 10000,
                 floor,
+                strict_floor: 10000,
                 streams,
                 steps_repeat: name == "a",
             });
