@@ -113,6 +113,21 @@ impl View<'_> {
         self[prev].next = front;
         front
     }
+
+    /// Likewise, of its last `size` bytes.
+    #[inline(always)]
+    pub(super) fn split_off_back(&mut self, slot: Slot, size: u64) -> Slot {
+        let back = self.add();
+        let rest = &mut self[slot];
+        let Node { region, next, .. } = *rest;
+        (rest.size, rest.next) = (rest.size - size, back);
+        let offset = rest.end();
+        let node = &mut self[back];
+        (node.offset, node.size, node.region) = (offset, size, region);
+        (node.state, node.prev, node.next) = (TAKEN, slot, next);
+        self[next].prev = back;
+        back
+    }
 }
 
 impl Default for Nodes {

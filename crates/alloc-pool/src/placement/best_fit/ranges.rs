@@ -15,7 +15,7 @@ use crate::placement::Placement;
 pub(super) const TAIL: u32 = u32::MAX;
 
 impl BestFit {
-    /// Takes `size` bytes from the front of the free node that fits them best.
+    /// Takes `size` bytes from the free node that fits them best.
     #[inline(always)]
     pub(crate) fn cut(&mut self, size: u64, list: List) -> Option<Piece> {
         let nodes = &mut self.nodes.with_spare();
@@ -27,19 +27,19 @@ impl BestFit {
                 while nodes[tail].state != list || nodes[tail].size < size {
                     tail = nodes[*ends.next()?].prev;
                 }
-                if size < self.small {
-                    return Some(self.cut_back(tail, size));
-                }
                 tail
             }
         };
-        let Node { region, offset, size: whole, bin, .. } = nodes[hole];
+        let Node { region, mut offset, size: whole, bin, .. } = nodes[hole];
         let slot = if whole == size {
             nodes[hole].state = TAKEN;
             hole
-        } else if (size < self.small) & (whole > 2 * self.small) {
-            cold_path();
-            return Some(self.cut_back(hole, size));
+        } else if (size < self.small) & ((whole > 2 * self.small) | (bin == TAIL)) {
+            // Any block pins its whole handle, so small ones stay together, away from large ones.
+            offset += whole - size;
+            let back = nodes.split_off_back(hole, size);
+            bins.insert(nodes, hole);
+            back
         } else {
             let front = nodes.split_off_front(hole, size);
             if bin != TAIL {
@@ -52,18 +52,6 @@ impl BestFit {
             self.idle -= self.idle_from(slot, list);
         }
         Some(Piece { slot, region, offset, size })
-    }
-
-    /// Keeps small blocks together, at the far end from large ones: any block pins its whole
-    /// handle. `hole` has just left its bin.
-    #[inline(never)]
-    fn cut_back(&mut self, hole: Slot, size: u64) -> Piece {
-        let (Node { state: list, bin, .. }, end) = (self.nodes[hole], self.nodes[hole].end());
-        if bin != TAIL {
-            self.bins[list as usize].insert(&mut self.nodes.view(), hole);
-        }
-        let slot = self.isolate(hole, end - size, end);
-        self.piece(slot)
     }
 
     pub(super) fn take_aligned(&mut self, want: Want) -> Option<Piece> {
