@@ -78,7 +78,10 @@ impl Front for BestFit {
 
     #[inline(always)]
     fn hit(&mut self, _: Locked<'_, Self>, want: Want, _: Stream) -> Option<Piece> {
-        self.cut(want.size, want.list)
+        self.cut(want.size, want.list).or_else(|| {
+            std::hint::cold_path();
+            self.hit_stitched(want.size, want.list).map(|slot| self.piece(slot))
+        })
     }
 }
 

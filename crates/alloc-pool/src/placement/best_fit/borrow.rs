@@ -77,6 +77,7 @@ impl BestFit {
 
     /// Takes bytes that lie in `hole` or in the free nodes after it, as one node. A hole that was
     /// cut since it was found will do, since its slot stays with its front.
+    #[inline(always)]
     pub(super) fn isolate_in(&mut self, mut hole: Slot, bytes: Range<u64>) -> Slot {
         while self.nodes[hole].end() <= bytes.start {
             hole = self.nodes[hole].next;

@@ -111,6 +111,7 @@ impl BestFit {
     }
 
     /// Makes a free node findable.
+    #[inline(always)]
     fn file(&mut self, slot: Slot) {
         let Node { state: list, next, .. } = self.nodes[slot];
         if self.counts_idle {
@@ -124,6 +125,7 @@ impl BestFit {
     }
 
     /// Undoes [`file`](Self::file), before the node changes.
+    #[inline(always)]
     fn unfile(&mut self, slot: Slot) {
         let Node { state: list, bin, .. } = self.nodes[slot];
         if self.counts_idle {

@@ -29,8 +29,17 @@ impl BestFit {
             && self.idle_bytes(&|list| lists.contains(&list)) > 0
     }
 
-    /// Takes a run of free bytes in a stitch that exists.
+    /// A short cut to [`take_stitched`](Self::take_stitched), which a miss then repeats. So it is
+    /// only for a pool with one list, in which misses are rare.
     #[inline(never)]
+    pub(crate) fn hit_stitched(&mut self, size: u64, list: List) -> Option<Slot> {
+        if self.bins.len() > 1 {
+            return None;
+        }
+        Some(self.take_stitched(Want { size, align: 1, list }, &[list])?.slot)
+    }
+
+    /// Takes a run of free bytes in a stitch that exists.
     pub(super) fn take_stitched(&mut self, want: Want, lists: &[List]) -> Option<Piece> {
         if self.stitches.is_empty() || !self.suits_a_stitch(want) {
             return None;
