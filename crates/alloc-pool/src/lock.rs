@@ -47,11 +47,6 @@ impl<T> Lock<T> {
     }
 
     #[inline]
-    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
-        self.try_take().then(|| Guard { lock: self, value: PhantomData })
-    }
-
-    #[inline]
     fn try_take(&self) -> bool {
         self.locked.compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
@@ -70,7 +65,7 @@ impl<T> Lock<T> {
 /// Even the first pause outlasts several hits: the holder then gets a run of them with the
 /// bookkeeping in its own cache, which is worth more than a prompt handover.
 #[cfg(not(loom))]
-fn pause(round: u64) {
+pub(crate) fn pause(round: u64) {
     match round {
         0..6 => (0..32 << round.min(2)).for_each(|_| std::hint::spin_loop()),
         6..24 => std::thread::yield_now(),
@@ -80,7 +75,7 @@ fn pause(round: u64) {
 }
 
 #[cfg(loom)]
-fn pause(_: u64) {
+pub(crate) fn pause(_: u64) {
     loom::thread::yield_now();
 }
 

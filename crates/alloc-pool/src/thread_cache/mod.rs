@@ -1,8 +1,9 @@
 //! A cache for each thread in front of a size-class pool, so that threads do not share a lock.
 //!
-//! Each cache has a lock of its own, which other threads take only under the pool's. Whatever
+//! Each cache has a biased lock, which other threads take only under the pool's. Whatever
 //! needs all idle memory first *flushes* the caches.
 
+mod biased;
 mod cache;
 
 use std::cell::{Cell, RefCell};
@@ -12,11 +13,12 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use millpond_alloc_core::{Block, Owner, PlanExit, Request, Stats, Stream};
 
+use biased::{Biased, Guard};
 use cache::{Cache, Key, LEAST_BATCH, Shared};
 
 use crate::blocks::Blocks;
 use crate::front::{Flush, Front, Locked};
-use crate::lock::{Guard, Lock};
+use crate::lock::Lock;
 use crate::piece::{List, Piece, Slot, Want};
 use crate::placement::{Classifier, Placement, SizeClasses};
 
@@ -24,7 +26,7 @@ use crate::placement::{Classifier, Placement, SizeClasses};
 ///
 /// A thread that ends only lets go of it, and the pool empties it at its next miss. The pool may
 /// serve the heap, whose guards against re-entry and `fork` do not cover a thread's destructors.
-struct Membership(Owner, Arc<Lock<Cache>>);
+struct Membership(Owner, Arc<Biased<Cache>>);
 
 impl Drop for Membership {
     fn drop(&mut self) {
@@ -35,16 +37,16 @@ impl Drop for Membership {
 thread_local! {
     static MEMBERSHIPS: RefCell<Vec<Membership>> = const { RefCell::new(Vec::new()) };
     /// The entry of `MEMBERSHIPS` that was used last. With no destructor, it is a bare load away.
-    static LAST: Cell<(Option<Owner>, *const Lock<Cache>)> = const { Cell::new(NONE) };
+    static LAST: Cell<(Option<Owner>, *const Biased<Cache>)> = const { Cell::new(NONE) };
 }
 
-const NONE: (Option<Owner>, *const Lock<Cache>) = (None, ptr::null());
+const NONE: (Option<Owner>, *const Biased<Cache>) = (None, ptr::null());
 
 /// All threads' caches of one pool.
 pub(crate) struct ThreadCaches {
     owner: Owner,
     classifier: Classifier,
-    all: Lock<Vec<Arc<Lock<Cache>>>>,
+    all: Lock<Vec<Arc<Biased<Cache>>>>,
     /// While this is not zero, no thread gets a quota. It rises only under the pool's lock.
     flushes: AtomicU32,
 }
@@ -123,7 +125,7 @@ impl Front for SizeClasses {
     ) -> Option<Flush<'a>> {
         caches.flushes.fetch_add(1, Relaxed);
         let pool = &mut Shared { classes: self, blocks };
-        caches.all.lock().iter().for_each(|cache| cache.lock().flush(pool));
+        caches.visit(|cache| cache.flush(pool));
         Some(Flush(&caches.flushes))
     }
 
@@ -134,38 +136,54 @@ impl Front for SizeClasses {
 
     fn audit(&mut self, (caches, blocks): Locked<'_, Self>) -> Stats {
         caches.sweep(&mut Shared { classes: self, blocks });
-        let (all, mut stats) = (caches.all.lock(), Stats::default());
+        let mut stats = Stats::default();
         // All at one instant, or a block on its way between two threads could count twice.
-        for mut cache in all.iter().map(|cache| cache.lock()).collect::<Vec<_>>() {
+        caches.visit(|cache| {
             cache.report(blocks);
             for (count, class) in cache.stock() {
                 stats.cached_blocks += count;
                 stats.cached += count * class;
             }
-        }
+        });
         stats
     }
 }
 
 impl ThreadCaches {
     pub(crate) fn new(owner: Owner, classifier: Classifier) -> Self {
+        // Now, rather than under the pool's lock.
+        biased::prepare();
         Self { owner, classifier, all: Lock::new(Vec::new()), flushes: AtomicU32::new(0) }
     }
 
     /// This thread's cache, unless it has none or another thread is looking at it.
     #[inline(always)]
     fn own(&self) -> Option<Guard<'_, Cache>> {
-        let (owner, last) = LAST.get();
-        let cache = if owner == Some(self.owner) { last } else { self.switch() };
         // SAFETY: `LAST` is cleared before its entry of `MEMBERSHIPS` goes, and an entry goes only
-        // when its pool, which `self` keeps alive, or its thread has.
-        unsafe { cache.as_ref() }?.try_lock()
+        // when its pool, which `self` keeps alive, or its thread has. No other thread has
+        // the entry, so this one is the lock's only owner.
+        unsafe { self.find().as_ref()?.try_lock() }
+    }
+
+    /// This thread's cache, or null.
+    #[inline(always)]
+    fn find(&self) -> *const Biased<Cache> {
+        let (owner, last) = LAST.get();
+        if owner == Some(self.owner) { last } else { self.switch() }
+    }
+
+    /// Runs `work` on every cache, while no thread can use any.
+    fn visit(&self, work: impl FnMut(&mut Cache)) {
+        let (all, own) = (self.all.lock(), self.find());
+        let has_others = all.iter().any(|cache| Arc::as_ptr(cache) != own);
+        // SAFETY: the lock on `all` keeps out other visitors, and only this thread locks `own`.
+        unsafe { Biased::visit(&all, has_others, work) };
     }
 
     /// Makes this the pool that the thread used last, if it has a cache here and is not ending.
     #[cold]
     #[inline(never)]
-    fn switch(&self) -> *const Lock<Cache> {
+    fn switch(&self) -> *const Biased<Cache> {
         let find = |all: &RefCell<Vec<Membership>>| {
             let all = all.try_borrow().ok()?;
             let cache = Arc::as_ptr(&all.iter().find(|each| each.0 == self.owner)?.1);
@@ -192,7 +210,7 @@ impl ThreadCaches {
             let Ok(mut memberships) = memberships.try_borrow_mut() else { return };
             // A pool that is gone has let go of its caches.
             memberships.retain(|each| Arc::strong_count(&each.1) > 1);
-            let cache = Arc::new(Lock::new(Cache::new(self.owner)));
+            let cache = Arc::new(Biased::new(Cache::new(self.owner)));
             memberships.push(Membership(self.owner, cache.clone()));
             self.all.lock().push(cache);
         });
@@ -201,8 +219,8 @@ impl ThreadCaches {
 
     /// Empties and forgets the caches whose threads have ended.
     fn sweep(&self, pool: &mut Shared<'_>) {
-        for cache in self.all.lock().extract_if(.., |cache| Arc::strong_count(cache) == 1) {
-            cache.lock().flush(pool);
+        for mut cache in self.all.lock().extract_if(.., |cache| Arc::strong_count(cache) == 1) {
+            Arc::get_mut(&mut cache).into_iter().for_each(|cache| cache.get_mut().flush(pool));
         }
     }
 }
