@@ -128,7 +128,7 @@ impl<T> Drop for Guard<'_, T> {
 
 #[cfg(all(target_os = "linux", not(loom), not(miri)))]
 mod os {
-    use std::sync::OnceLock;
+    use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
     use std::time::Duration;
 
     fn membarrier(command: libc::c_int) -> bool {
@@ -138,14 +138,20 @@ mod os {
 
     /// Whether the kernel will fence other threads for us. The first call can take milliseconds.
     pub(crate) fn prepare() -> bool {
-        static READY: OnceLock<bool> = OnceLock::new();
-        *READY.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED))
+        const UNKNOWN: u8 = 2;
+        // A `OnceLock` would hang a child that was forked during the call. The first answer stands.
+        static READY: AtomicU8 = AtomicU8::new(UNKNOWN);
+        if READY.load(SeqCst) == UNKNOWN {
+            let ready = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+            _ = READY.compare_exchange(UNKNOWN, ready.into(), SeqCst, SeqCst);
+        }
+        READY.load(SeqCst) == 1
     }
 
     pub(super) fn fence_all_threads() {
         if !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
-            // Only a sandbox entered after `prepare` refuses. A store leaves a core's buffer in
-            // well under a microsecond, so waiting this long has the same effect.
+            // A sandbox entered after `prepare` may refuse. We then rely on timing: a store leaves
+            // a core's buffer in well under a microsecond.
             std::thread::sleep(Duration::from_millis(1));
         }
     }
@@ -191,11 +197,15 @@ mod tests {
                 // SAFETY: this is the only owner.
                 tries.filter_map(|_| unsafe { lock.try_lock() }.map(|mut g| add(&mut g))).count()
             });
+            while !lock.inside.load(Relaxed) {
+                std::thread::yield_now();
+            }
             // SAFETY: this is the only visitor.
             (0..VISITS).for_each(|_| unsafe { Biased::visit(&[&lock], true, add) });
             done.store(true, Relaxed);
             owner.join().unwrap()
         });
+        assert!(admitted > 0);
         assert_eq!(*lock.get_mut(), admitted as u64 + VISITS);
     }
 }

@@ -125,6 +125,7 @@ impl Front for SizeClasses {
     ) -> Option<Flush<'a>> {
         caches.flushes.fetch_add(1, Relaxed);
         let pool = &mut Shared { classes: self, blocks };
+        caches.sweep(pool);
         caches.visit(|cache| cache.flush(pool));
         Some(Flush(&caches.flushes))
     }
@@ -201,10 +202,13 @@ impl ThreadCaches {
         Some(Key { class: classes.piece(slot).size, stream, kind })
     }
 
-    /// Gives this thread a cache. One that is ending gets none, and goes to the pool each time.
+    /// Gives this thread a cache, if it has none. One that is ending goes to the pool each time.
     #[cold]
     #[inline(never)]
     fn enrol(&self, pool: &mut Shared<'_>) -> Option<Guard<'_, Cache>> {
+        if !self.find().is_null() {
+            return None;
+        }
         self.sweep(pool);
         let _ = MEMBERSHIPS.try_with(|memberships| {
             let Ok(mut memberships) = memberships.try_borrow_mut() else { return };

@@ -62,7 +62,7 @@ pub(crate) struct BestFit {
     /// Whether pages come in handles of many sizes, which may be stitched.
     stitching: bool,
     handles: Handles,
-    /// Blocks below this size are cut from the back of a large hole. It grows with the handles.
+    /// Blocks below this size are cut from the back of a large hole or a tail. It grows with the handles.
     small: u64,
     stitches: Stitches,
     /// Room for a search among the stitches, so that it needs no heap allocation.

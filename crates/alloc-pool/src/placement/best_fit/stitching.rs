@@ -29,11 +29,11 @@ impl BestFit {
             && self.idle_bytes(&|list| lists.contains(&list)) > 0
     }
 
-    /// A short cut to [`take_stitched`](Self::take_stitched), which a miss then repeats. So it is
-    /// only for a pool with one list, in which misses are rare.
+    /// Tries the stitches on the hit's path. A miss repeats the search, so it is made only if no
+    /// other list could lend, and a miss would cost a driver call anyway.
     #[inline(never)]
     pub(crate) fn hit_stitched(&mut self, size: u64, list: List) -> Option<Slot> {
-        if self.bins.len() > 1 {
+        if (0..self.bins.len() as List).any(|other| other != list && self.count(other) > 0) {
             return None;
         }
         Some(self.take_stitched(Want { size, align: 1, list }, &[list])?.slot)
