@@ -104,6 +104,11 @@ impl GraphGroup {
         &self.0.allocator
     }
 
+    /// The name that [snapshots](crate::Extent::capture) know it by, once it has had a capture.
+    pub fn id(&self) -> Option<CaptureId> {
+        self.state().id
+    }
+
     /// Like [`Capture::begin`], for the next graph of the group. They record one at a time.
     ///
     /// # Safety

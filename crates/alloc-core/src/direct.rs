@@ -81,6 +81,8 @@ impl Direct {
             return Err(Error::Frozen);
         } else if padded == 0 {
             return Ok(Block::empty(align, request.stream));
+        } else if request.address.is_some() {
+            return Err(Error::Unsupported("the direct pool reuses no graph's scratch".into()));
         }
         let Some(region) = self.acquire(padded, align)?.map(Arc::new) else {
             return Err(self.out_of_memory(request.size).into());
@@ -314,14 +316,15 @@ unsafe impl Allocator for Direct {
 
     fn snapshot(&self) -> Result<Snapshot> {
         let (state, mut regions) = (lock(&self.state), BTreeMap::new());
-        let mut add = |region: &Region, state, label| {
-            let extent = Extent { offset: 0, size: region.size(), state, label };
+        let mut add = |region: &Region, state, label, capture| {
+            let extent = Extent { offset: 0, size: region.size(), state, label, capture };
             regions.insert(region.id(), region.map(vec![extent]));
         };
         for live in state.live.iter().flatten() {
-            add(&live.region, ExtentState::Live, live.label.clone());
+            add(&live.region, ExtentState::Live, live.label.clone(), None);
         }
-        self.deferred.for_each(|free, state| add(&free.item, state, None));
+        self.deferred
+            .for_each(|free, state| add(&free.item, state, None, free.captures.first().copied()));
         Ok(Snapshot { regions: regions.into_values().collect() })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::num::NonZeroU64;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -27,13 +28,16 @@ pub struct Request {
     pub label: Option<Label>,
     /// A hint that the block will outlive those around it.
     pub long_lived: bool,
+    /// Where the block must start. See [`at`](Self::at).
+    pub address: Option<NonZeroU64>,
 }
 
 impl Request {
     /// `size` bytes on the default stream, at the device's alignment.
     #[inline]
     pub const fn new(size: u64) -> Self {
-        Self { size, align: 1, stream: Stream::DEFAULT, label: None, long_lived: false }
+        let stream = Stream::DEFAULT;
+        Self { size, align: 1, stream, label: None, long_lived: false, address: None }
     }
 
     /// Sets the alignment.
@@ -64,6 +68,17 @@ impl Request {
     #[must_use]
     pub const fn long_lived(mut self) -> Self {
         self.long_lived = true;
+        self
+    }
+
+    /// Asks for a freed block of a [`GraphGroup`](crate::GraphGroup) again, inside one of the group's
+    /// captures. It is for an output that a replay has filled, which the new graph must leave alone.
+    ///
+    /// A pool refuses unless all the bytes are the group's scratch. An allocator that does not know
+    /// this field ignores it, so check the block's address.
+    #[must_use]
+    pub const fn at(mut self, address: NonZeroU64) -> Self {
+        self.address = Some(address);
         self
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Bytes, Label, Region};
+use crate::{Bytes, CaptureId, Label, Region};
 
 /// Every region of an allocator, and what its bytes are doing. It prints as a map.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -45,6 +45,8 @@ pub struct Extent {
     pub state: ExtentState,
     /// The label of a live block.
     pub label: Option<Label>,
+    /// The capture or graph group that holds freed bytes; the first, if several do.
+    pub capture: Option<CaptureId>,
 }
 
 /// The columns of [`Stats`](crate::Stats).
@@ -78,7 +80,7 @@ impl fmt::Display for Snapshot {
         for region in &self.regions {
             let reserved = Bytes(region.extents.iter().map(|extent| extent.size).sum());
             writeln!(f, "region {}: {reserved} reserved of {}", region.id, Bytes(region.size))?;
-            for Extent { offset, size, state, label } in &region.extents {
+            for Extent { offset, size, state, label, .. } in &region.extents {
                 write!(f, "  {offset:#14x} {:>10}  {state}", Bytes(*size))?;
                 label.as_ref().map_or(Ok(()), |label| write!(f, "  {label:?}"))?;
                 writeln!(f)?;

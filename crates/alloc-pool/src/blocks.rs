@@ -60,6 +60,15 @@ impl Blocks {
         self.regions[index as usize] = region;
     }
 
+    /// The region that has this address, and the offset in it.
+    pub(crate) fn locate(&self, address: u64) -> Option<(RegionIndex, u64)> {
+        (0..).zip(&self.regions).find_map(|(index, region)| {
+            let region = region.as_ref()?;
+            let offset = address.checked_sub(region.address()?)?;
+            (offset < region.size()).then_some((index, offset))
+        })
+    }
+
     /// Lets go of all regions, unless a block is live. Returns whether it did.
     pub(crate) fn forget_regions(&mut self) -> bool {
         (self.counters.active() == 0).then(|| self.regions.clear()).is_some()

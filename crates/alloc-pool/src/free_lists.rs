@@ -401,6 +401,12 @@ impl FreeLists {
         }
     }
 
+    /// The open capture whose scratch a list holds.
+    pub(crate) fn capture(&self, list: List) -> Option<CaptureId> {
+        let Role::Capture(capture, _) = *self.roles.get(list as usize)? else { return None };
+        Some(capture)
+    }
+
     pub(crate) fn is_cached(&self, list: List) -> bool {
         !matches!(self.roles.get(list as usize), None | Some(Role::Capture(..) | Role::Closed))
     }

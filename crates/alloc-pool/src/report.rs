@@ -18,11 +18,14 @@ pub(crate) fn snapshot(
     device: &DeviceGuard<'_>,
 ) -> Snapshot {
     let mut freed = HashMap::new();
-    deferred.for_each(|free, state| match &free.item {
-        Freed::Pieces(pieces, _) => {
-            freed.extend(pieces.iter().map(|p| (Backing::Piece(p.slot), state)))
+    deferred.for_each(|free, state| {
+        let state = (state, free.captures.first().copied());
+        match &free.item {
+            Freed::Pieces(pieces, _) => {
+                freed.extend(pieces.iter().map(|p| (Backing::Piece(p.slot), state)))
+            }
+            &Freed::Range(range) => freed.extend([(Backing::Growable(range), state)]),
         }
-        &Freed::Range(range) => freed.extend([(Backing::Growable(range), state)]),
     });
     let labels: HashMap<_, _> =
         blocks.labels().map(|(backing, label, _)| (backing, label)).collect();
@@ -32,14 +35,12 @@ pub(crate) fn snapshot(
     let mut add = |backing, region, offset, size, list| {
         let mut extent = Extent::default();
         (extent.offset, extent.size) = (offset, size);
-        (extent.state, extent.label) = match list {
+        (extent.state, extent.capture) = match list {
             Some(list) if lists.is_cached(list) && !frozen => (ExtentState::Cached, None),
-            Some(_) => (ExtentState::Held, None),
-            None => (
-                freed.get(&backing).copied().unwrap_or_default(),
-                labels.get(&backing).copied().cloned(),
-            ),
+            Some(list) => (ExtentState::Held, lists.capture(list)),
+            None => freed.get(&backing).copied().unwrap_or_default(),
         };
+        extent.label = labels.get(&backing).filter(|_| list.is_none()).copied().cloned();
         let region = device.region(region);
         regions.entry(region.id()).or_insert_with(|| region.map(Vec::new())).extents.push(extent);
     };

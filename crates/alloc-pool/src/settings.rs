@@ -27,6 +27,7 @@ impl Settings {
             && request.align.wrapping_sub(1) & (request.align | self.facts.alignment.wrapping_neg()) == 0
             && request.label.is_none()
             && !request.long_lived
+            && request.address.is_none()
             && self.generation.is_alive()
     }
 }

@@ -119,7 +119,11 @@ impl<P: Front> Engine<P> {
         let align = if align > facts.alignment { align } else { 1 };
         self.deferred.notice_fork(request.stream, &**self.backend());
         let mut tries = Tries::default();
-        let (block, hit) = match self.take_cached(request, align)? {
+        let cached = match request.address {
+            Some(address) => Some(self.take_scratch_at(address.get(), request, align)?),
+            None => self.take_cached(request, align)?,
+        };
+        let (block, hit) = match cached {
             Some(block) => (block, true),
             None => self.retry(request.size, |device, gathered| {
                 let mut state = self.state();
@@ -173,6 +177,25 @@ impl<P: Front> Engine<P> {
             (self.on_start)(self);
         }
         Ok(None)
+    }
+
+    #[cold]
+    fn take_scratch_at(&self, address: u64, request: &Request, align: u64) -> Result<Block> {
+        let state = &mut *self.state();
+        self.check_thawed()?;
+        let (size, stream) = (request.size, request.stream);
+        let is_aligned = address.is_multiple_of(align.max(self.settings.facts.alignment));
+        let taken = self.deferred.capture_on(stream).filter(|_| is_aligned).and_then(|capture| {
+            let list = state.lists.serving(stream, false, Some(capture));
+            let want = Want { size: state.placement.round(size), align, list };
+            let scratch = state.lists.sources(stream, list, Some(capture)).near;
+            Some((state.placement.take_at(want, state.blocks.locate(address)?, &scratch)?, want))
+        });
+        let (piece, want) = taken.ok_or_else(|| {
+            let why = "are not all scratch of a capture that the stream is in";
+            Error::Invalid(format!("the {size} bytes at {address:#x} {why}"))
+        })?;
+        Ok(self.hand_out(state, piece, want, request))
     }
 
     /// Tries the request's first list. Lists come and go, so they are looked up afresh under each

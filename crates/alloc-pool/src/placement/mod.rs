@@ -66,6 +66,9 @@ pub(crate) trait Placement: Send + 'static {
     /// failed alone.
     fn borrow(&mut self, want: Want, from: Sources) -> Option<Piece>;
 
+    /// Takes the wanted bytes at this offset of a region, if they are all free in these lists.
+    fn take_at(&mut self, want: Want, at: (RegionIndex, u64), lists: &[List]) -> Option<Piece>;
+
     /// Makes a piece free in `list`, and returns its size.
     fn put(&mut self, slot: Slot, list: List) -> u64;
 

@@ -192,6 +192,10 @@ impl Placement for Planner {
         self.fit.borrow(want, from)
     }
 
+    fn take_at(&mut self, want: Want, at: (RegionIndex, u64), lists: &[List]) -> Option<Piece> {
+        self.fit.take_at(want, at, lists)
+    }
+
     #[inline(always)]
     fn put(&mut self, slot: Slot, list: List) -> u64 {
         if list == self.list

@@ -1,7 +1,9 @@
 //! Graphs that share their scratch, and captures on several streams.
 
+use std::num::NonZeroU64;
+
 use millpond_alloc_core::null::NullBuilder;
-use millpond_alloc_core::{Block, Capture, Error, GraphGroup, Result, Stream};
+use millpond_alloc_core::{Block, Capture, Error, GraphGroup, Request, Result, Stream};
 use millpond_alloc_pool::{Policy, Pool};
 
 use crate::support::*;
@@ -138,5 +140,64 @@ fn a_graph_takes_nothing_that_earlier_work_on_its_streams_may_touch() -> Result<
             assert!(places.iter().all(|earlier| !earlier.collides(place, device)));
         }
         free(pool, scratch)
+    })
+}
+
+fn take_again(pool: &Pool, (address, size): (u64, u64)) -> Result<Block> {
+    pool.allocate(&Request::new(size).at(NonZeroU64::new(address).expect("an address")))
+}
+
+fn place(block: &Block) -> (u64, u64) {
+    (block.address().expect("an address"), block.size())
+}
+
+#[test]
+fn the_outputs_of_any_earlier_graph_can_be_taken_again_where_they_were() -> Result<()> {
+    each(pools(), NullBuilder::manual_fences, |pool, device, _| {
+        let (group, mut random) = (GraphGroup::new(pool), fastrand::Rng::with_seed(3));
+        let mut graphs: Vec<Vec<(u64, u64)>> = vec![Vec::new()];
+        for _ in 0..40 {
+            let _capture = begin(&group, MAIN)?;
+            let parent = &graphs[random.usize(..graphs.len())];
+            let mut live: Vec<_> =
+                parent.iter().map(|&at| take_again(pool, at)).collect::<Result<_>>()?;
+            assert_eq!(live.iter().map(place).collect::<Vec<_>>(), *parent);
+            for _ in 0..6 {
+                let most = [4096, 3 * MIB, 24 * MIB][random.usize(..3)];
+                let block = take(pool, random.u64(1..most))?;
+                assert!(live.iter().all(|b| !Extent::of(b).collides(Extent::of(&block), device)));
+                live.push(block);
+                if live.len() > 4 {
+                    free(pool, [live.swap_remove(random.usize(..live.len()))])?;
+                }
+            }
+            graphs.push(live.iter().map(place).collect());
+            free(pool, live)?;
+            balanced(pool, device)?;
+        }
+        let held = pool.snapshot()?.regions.into_iter().flat_map(|region| region.extents);
+        let held: u64 = held.filter(|e| e.capture == group.id()).map(|e| e.size).sum();
+        assert_eq!(held, pool.stats().held);
+        Ok(())
+    })
+}
+
+#[test]
+fn only_a_groups_own_scratch_can_be_taken_by_its_address() -> Result<()> {
+    each(pools(), NullBuilder::manual_fences, |pool, device, _| {
+        let (group, cached) = (GraphGroup::new(pool), take(pool, 4 * MIB)?);
+        let capture = begin(&group, MAIN)?;
+        let (live, freed) = (take(pool, 4 * MIB)?, take(pool, 4 * MIB)?);
+        let [was_cached, is_live, scratch] = [&cached, &live, &freed].map(place);
+        free(pool, [cached, freed])?;
+        let refused = |at| matches!(take_again(pool, at), Err(Error::Invalid(_)));
+        assert!(refused(was_cached) && refused(is_live) && refused((256, MIB)));
+        assert!(refused((scratch.0, 9 * MIB)) && refused((scratch.0 + 1, MIB)));
+        drop(capture);
+        assert!(refused(scratch));
+        let _other = Capture::begin(pool, MAIN)?;
+        assert!(refused(scratch));
+        free(pool, [live])?;
+        balanced(pool, device)
     })
 }

@@ -44,6 +44,29 @@ impl BestFit {
         best.map(|run| self.take_from(run, want)).or_else(|| self.take_among(want, lists))
     }
 
+    /// Takes just these bytes, of a stitch or at home, if they are all free in the lists.
+    pub(super) fn take_place(&mut self, wanted: Piece, lists: &[List]) -> Option<Piece> {
+        let free = lists.iter().flat_map(|&list| self.free_nodes(list, 0));
+        let mut holes: Vec<_> = free.map(|slot| self.piece(slot)).collect();
+        holes.sort_unstable_by_key(|hole| (hole.region, hole.offset));
+        let shared = |a: &Piece, b: &Piece| {
+            let end = (a.offset + a.size).min(b.offset + b.size);
+            if a.region == b.region { end.saturating_sub(a.offset.max(b.offset)) } else { 0 }
+        };
+        let parts = self.at_home(wanted);
+        let found = parts.iter().flat_map(|part| holes.iter().map(|hole| shared(part, hole)));
+        if found.sum::<u64>() < wanted.size {
+            return None;
+        }
+        let Piece { region, offset, size, .. } = wanted;
+        if self.stitches.contains(region) {
+            return Some(self.take_run(&holes, region, offset, size));
+        }
+        let first = holes.iter().find(|hole| shared(&wanted, hole) > 0)?;
+        let slot = self.isolate_in(first.slot, offset..offset + size);
+        Some(self.piece(slot))
+    }
+
     fn is_small(&self, size: u64) -> bool {
         size <= self.small.max(self.page.unwrap_or(REGION_STEP))
     }

@@ -19,7 +19,7 @@ use millpond_alloc_core::Facts;
 
 use bins::Bins;
 use handles::Handles;
-use node::{Nodes, STITCHED};
+use node::{NIL, Nodes, STITCHED};
 use stitches::Stitches;
 
 use super::{Claim, Pick, Placement, Site, Window};
@@ -119,6 +119,10 @@ impl Placement for BestFit {
             true => self.take_stitched(want, &from.all()),
             false => self.take_among(want, &from.all()),
         })
+    }
+
+    fn take_at(&mut self, want: Want, at: (RegionIndex, u64), lists: &[List]) -> Option<Piece> {
+        self.take_place(Piece { slot: NIL, region: at.0, offset: at.1, size: want.size }, lists)
     }
 
     #[inline(always)]

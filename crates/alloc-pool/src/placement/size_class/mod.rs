@@ -185,6 +185,15 @@ impl Placement for SizeClasses {
         from.all().into_iter().find_map(|list| self.take(Want { list, ..want }))
     }
 
+    fn take_at(&mut self, want: Want, at: (RegionIndex, u64), lists: &[List]) -> Option<Piece> {
+        let list = self.entries.get(at.0 as usize).map(|entry| entry.list);
+        let list = list.filter(|list| lists.contains(list))?;
+        let mut all: Vec<_> = std::iter::from_fn(|| self.take(Want { list, ..want })).collect();
+        let found = all.extract_if(.., |piece| (piece.region, piece.offset) == at).next();
+        all.iter().rev().for_each(|piece| _ = self.put(piece.slot, list));
+        found
+    }
+
     #[inline(always)]
     fn put(&mut self, slot: Slot, list: List) -> u64 {
         let entry = &mut self.entries[slot as usize];
