@@ -41,6 +41,11 @@ impl Driver {
         self.streams[&stream].capture.as_ref().map(|(capture, _)| *capture)
     }
 
+    pub(crate) fn exchange_mode(&mut self, mode: &mut u32) -> Result {
+        *mode = std::mem::replace(&mut self.thread().mode, Mode::from_raw(*mode)?) as u32;
+        Ok(())
+    }
+
     /// Fails, and invalidates the captures, if there are any.
     pub(crate) fn spoil(
         &mut self,

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
 use crate::driver::{self, Driver};
-use crate::status;
+use crate::{memory, status};
 
 const DEFAULT_CAPACITY: u64 = 4 << 30;
 
@@ -68,6 +68,7 @@ impl Driver {
         }
         self.deinitialized = false;
         self.prompt = false;
+        (self.longest_copy, self.memory.fresh) = (None, memory::FRESH);
         self.capture_status = None;
         self.spare_streams = None;
         self.racing_capture = None;
@@ -128,6 +129,8 @@ impl Driver {
                 lasts: verb == "fail-from",
                 code: code.parse().ok()?,
             }),
+            ["longest-copy", bytes] => self.longest_copy = Some(bytes.parse().ok()?),
+            ["fresh", byte] => self.memory.fresh = byte.parse().ok()?,
             ["prompt"] => self.prompt = true,
             ["capture-status", status] => self.capture_status = Some(status.parse().ok()?),
             ["clear-faults"] => (self.faults, self.capture_status) = (Vec::new(), None),
@@ -146,6 +149,12 @@ impl Driver {
             ["used", at] => {
                 let device = &self.devices[index(at)?];
                 return Some(device.used.saturating_sub(device.inherited).to_string());
+            }
+            ["peak", at] => return Some(self.devices[index(at)?].peak.to_string()),
+            ["open-to", address] => {
+                let (_, span) = self.memory.span_at(address.parse().ok()?)?;
+                let open = (0..).zip(span.access).filter(|&(_, rights)| rights != 0);
+                return Some(open.map(|(device, _): (u32, _)| format!("{device} ")).collect());
             }
             ["calls"] => return Some(table(&self.calls)),
             ["foreign-calls"] => return Some(table(&self.foreign_calls)),

@@ -24,6 +24,7 @@ pub(crate) const DEVICES: usize = 2;
 pub(crate) struct Device {
     pub(crate) capacity: u64,
     pub(crate) used: u64,
+    pub(crate) peak: u64,
     /// What earlier tests still hold, which does not count against this one's capacity.
     pub(crate) inherited: u64,
     pub(crate) virtual_memory: bool,
@@ -31,6 +32,7 @@ pub(crate) struct Device {
     pub(crate) lost: Option<u32>,
     pub(crate) primary: Handle,
     pub(crate) retains: u64,
+    pub(crate) runtime_started: bool,
     pub(crate) release_threshold: u64,
 }
 
@@ -61,6 +63,8 @@ pub(crate) struct Driver {
     pub(crate) deinitialized: bool,
     /// Work runs as soon as it is queued.
     pub(crate) prompt: bool,
+    /// Longer copies and fills are checked and move no byte, so that a large job fits the host.
+    pub(crate) longest_copy: Option<u64>,
     /// The capture status that every stream reports, in place of its own.
     pub(crate) capture_status: Option<u32>,
     pub(crate) devices: [Device; DEVICES],
@@ -104,6 +108,11 @@ pub(crate) struct Driver {
 // SAFETY: every clone of an `Rc` inside stays inside, behind the one lock.
 unsafe impl Send for Driver {}
 
+thread_local! {
+    /// The device of the thread's context, as of its last call.
+    pub(crate) static DEVICE: Cell<usize> = const { Cell::new(0) };
+}
+
 /// Tells threads apart. It has no destructor, so calls from other destructors still work.
 pub(crate) fn thread_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
@@ -144,10 +153,12 @@ pub(crate) fn enter(symbol: &'static str, body: impl FnOnce(&mut Driver) -> Resu
     }
     let mut driver = lock();
     driver.call = symbol.trim_end_matches("_v2");
-    match driver.admit().and_then(|()| body(&mut driver)) {
-        Ok(()) => 0,
-        Err(failure) => driver.report(failure),
-    }
+    // The runtime starts the driver by itself.
+    driver.initialized |= symbol.trim_start_matches('_').starts_with("cuda");
+    let outcome = driver.admit().and_then(|()| body(&mut driver));
+    let context = driver.thread().contexts.last().copied().unwrap_or(0);
+    DEVICE.set(driver.contexts.get(&context).map_or(0, |context| context.device));
+    outcome.map_or_else(|failure| driver.report(failure), |()| 0)
 }
 
 pub(crate) fn unknown(what: &str, handle: Handle) -> Failure {

@@ -3,13 +3,18 @@
 //! A Rust test starts with [`harness::start`]. Any other program finds the driver through
 //! `LD_LIBRARY_PATH`, in a folder where the built library is named `libcuda.so`.
 //!
+//! It has the runtime and the libraries that PyTorch needs too; `python/tests/stand_in.py` puts it
+//! in their place.
+//!
 //! The driver runs queued work as late as it may: when a synchronisation or a dependency forces it,
 //! or at the third poll. A call that breaks a rule of `cuda.h` fails, and is recorded and printed as
 //! a *violation*. Fresh memory holds `0xA5`, and the host cannot read through a device address.
 //!
 //! `MILLPOND_CUDA_TEST_SETUP` holds commands, separated by `;`, to run when the driver starts:
-//! `capacity DEVICE BYTES`, `virtual-memory DEVICE 0|1`, `fail CALL|* NTH CODE`, `lose DEVICE`.
-//! A C program sends the same commands, and `violations` and `leaks`, to
+//! `capacity DEVICE BYTES`, `virtual-memory DEVICE 0|1`, `fail CALL|* NTH CODE`, `lose DEVICE`,
+//! `fresh BYTE`, and `longest-copy BYTES`, past which a copy or fill is checked and moves nothing.
+//! Any program sends the same commands, and `violations`, `leaks`, `used DEVICE`, `peak DEVICE` and
+//! `open-to ADDRESS`, to
 //! `const char *millpond_test_driver_control(const char *command)`.
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 

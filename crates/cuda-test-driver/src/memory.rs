@@ -3,7 +3,7 @@
 use std::alloc::Layout;
 use std::collections::BTreeMap;
 
-use crate::driver::{DEVICES, Driver, Handle};
+use crate::driver::{DEVICES, Device, Driver, Handle};
 use crate::status::{self, Result, refusal, require, violation};
 
 pub(crate) const GRANULARITY: u64 = 2 << 20;
@@ -12,7 +12,7 @@ pub(crate) const READ_WRITE: u32 = 3;
 /// Above every host address, so that the host faults if it follows a device pointer.
 pub(crate) const FIRST_ADDRESS: u64 = 1 << 48;
 const CHUNK: u64 = 64 << 10;
-const FRESH: u8 = 0xA5;
+pub(crate) const FRESH: u8 = 0xA5;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub(crate) enum Kind {
@@ -68,6 +68,8 @@ pub(crate) struct Memory {
     /// Released numbers. The latest comes back first, even while its old memory is still mapped.
     spare_handles: Vec<Handle>,
     addresses_taken: u64,
+    /// What bytes hold until they are written.
+    pub(crate) fresh: u8,
 }
 
 /// Who touches memory.
@@ -121,7 +123,9 @@ impl Driver {
         if size > self.devices[device].free() {
             return Err(refusal(status::OUT_OF_MEMORY));
         }
-        self.devices[device].used += size;
+        let Device { used, peak, .. } = &mut self.devices[device];
+        *used += size;
+        *peak = (*peak).max(*used);
         let handle = self.new_handle();
         let backing = Backing { device, size, users: 0, chunks: BTreeMap::new() };
         self.memory.backings.insert(handle, backing);
@@ -254,7 +258,7 @@ impl Driver {
             for (chunk, within) in chunks(offset, length) {
                 match backing.chunks.get(&chunk) {
                     Some(chunk) => bytes.extend_from_slice(&chunk[within]),
-                    None => bytes.extend_from_slice(&vec![FRESH; within.len()]),
+                    None => bytes.extend_from_slice(&vec![self.memory.fresh; within.len()]),
                 }
             }
         }
@@ -271,7 +275,8 @@ impl Driver {
             for (chunk, within) in chunks(offset, length) {
                 let chunk = backing.chunks.entry(chunk);
                 let (now, later) = bytes.split_at(within.len());
-                chunk.or_insert_with(|| vec![FRESH; CHUNK as usize])[within].copy_from_slice(now);
+                chunk.or_insert_with(|| vec![self.memory.fresh; CHUNK as usize])[within]
+                    .copy_from_slice(now);
                 bytes = later;
             }
         }

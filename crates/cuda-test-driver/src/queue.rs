@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use crate::capture::Clock;
 use crate::driver::{Driver, Handle, thread_id, unknown};
-use crate::memory::{User, read_host, write_host};
+use crate::memory::{READ, READ_WRITE, User, read_host, write_host};
 use crate::ptx::Launch;
 use crate::status::{self, Failure, Result, refusal, require};
 
@@ -231,8 +231,19 @@ impl Driver {
     }
 
     fn execute(&mut self, context: Handle, work: Work) -> Result {
+        let longest = self.longest_copy.unwrap_or(u64::MAX);
         match work {
             Work::Nothing => {}
+            Work::Copy { to, from, size, user } if size > longest => {
+                for (end, need) in [(to, READ_WRITE), (from, READ)] {
+                    if let Place::Known(at) = end {
+                        self.resolve(user, at, size, need)?;
+                    }
+                }
+            }
+            Work::Fill { to, pattern, count } if pattern.len() as u64 * count > longest => {
+                self.resolve(User::Copy(context), to, pattern.len() as u64 * count, READ_WRITE)?;
+            }
             Work::Copy { to, from, size, user } => {
                 let bytes = match from {
                     Place::Known(from) => self.read(user, from, size)?,

@@ -64,14 +64,8 @@ export! {
     fn cuDeviceGetAttribute(driver, out: Out<i32>, attribute: u32, device: i32) {
         let device = &driver.devices[ordinal(device)?];
         out.set(match attribute {
-            1..=3 => 1024,      // Threads in a block, and its width and height.
-            10 => 32,           // The warp size.
-            14 => 512,          // The texture alignment.
-            16 => 1,            // Multiprocessors.
-            19 | 41 | 115 => 1, // Mapped host memory, unified addressing, memory pools.
-            75 => 8,            // The compute capability's major number.
             102 => device.virtual_memory.into(),
-            _ => 0,
+            _ => super::properties::attribute(attribute),
         })
     }
 
@@ -81,6 +75,10 @@ export! {
 
     fn cuDevicePrimaryCtxRetain(driver, out: Out<Handle>, device: i32) {
         out.set(driver.retain_primary(ordinal(device)?))
+    }
+
+    fn cuDevicePrimaryCtxGetState(driver, device: i32, flags: Out<u32>, active: Out<i32>) {
+        flags.set(0).and(active.set((driver.devices[ordinal(device)?].retains > 0).into()))
     }
 
     fn cuDevicePrimaryCtxRelease_v2(driver, device: i32) {

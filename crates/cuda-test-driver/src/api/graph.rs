@@ -25,9 +25,7 @@ fn capture_info(driver: &mut Driver, stream: Handle, state: Out<u32>, id: Out<u6
 
 export! {
     fn cuThreadExchangeStreamCaptureMode(driver, mode: Option<&mut u32>) {
-        let mode = present(mode)?;
-        *mode = std::mem::replace(&mut driver.thread().mode, Mode::from_raw(*mode)?) as u32;
-        Ok(())
+        driver.exchange_mode(present(mode)?)
     }
 
     fn cuStreamBeginCapture_v2(driver, stream: Handle, mode: u32) {

@@ -1,4 +1,4 @@
-//! The exported functions, with the names and signatures of `cuda.h`.
+//! The exported functions, with the names and signatures of `cuda.h` and of the libraries over it.
 
 use std::mem::MaybeUninit;
 
@@ -9,7 +9,7 @@ use crate::status::{self, Result, refusal, violation};
 macro_rules! export {
     ($(fn $name:ident($driver:pat_param $(, $parameter:ident: $type:ty)* $(,)?) $body:block)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($parameter: $type),*) -> u32 {
+        pub(super) unsafe extern "C" fn $name($($parameter: $type),*) -> u32 {
             $crate::driver::enter(stringify!($name), |$driver| $body)
         }
     )*};
@@ -20,8 +20,11 @@ mod device;
 mod graph;
 mod green;
 mod kernel;
+mod libraries;
 mod memory;
 mod paging;
+mod properties;
+mod runtime;
 mod stream;
 
 /// A pointer through which a call returns a value.

@@ -16,7 +16,7 @@ struct Location {
 
 /// The start of `CUmemAllocationProp`.
 #[repr(C)]
-struct Properties {
+pub(super) struct Properties {
     kind: u32,
     _handle_types: u32,
     location: Location,
@@ -24,7 +24,7 @@ struct Properties {
 
 /// `CUmemAccessDesc`.
 #[repr(C)]
-struct Access {
+pub(super) struct Access {
     location: Location,
     flags: u32,
 }
