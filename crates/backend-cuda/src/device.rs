@@ -13,6 +13,7 @@ use millpond_alloc_core::{
 use crate::Pinned;
 use crate::context::Context;
 use crate::driver::{Driver, call, code, describe};
+use crate::mappings::{Change, Changes};
 use crate::paging::Pages;
 use crate::pinned::locked;
 use crate::streams::{Streams, Work};
@@ -31,7 +32,8 @@ pub(crate) const MAX_REGION: u64 = if usize::BITS < 64 { 1 << 30 } else { 1 << 4
 pub struct Cuda {
     facts: Facts,
     pub(crate) streams: Arc<Streams>,
-    pages: Option<Pages>,
+    pub(crate) pages: Option<Pages>,
+    pub(crate) changes: Arc<Changes>,
     pinned: Arc<Pinned>,
 }
 
@@ -83,7 +85,8 @@ impl Cuda {
         let (device, index) = (context.native().cu_device(), context.native().ordinal());
         let streams = Streams::new(context);
         let entered = streams.context.enter()?;
-        let pages = Pages::probe(&streams, &entered)?;
+        let changes = Arc::default();
+        let pages = Pages::probe(&streams, &changes, &entered)?;
         let (mut model, mut total) = ([0u8; 256], 0);
         // SAFETY: the pointers are to locals, and the name's length is given.
         unsafe {
@@ -102,7 +105,7 @@ impl Cuda {
         facts.total = total as u64;
         facts.max_region = MAX_REGION;
         facts.reuse = Reuse::SameStream;
-        Ok(Arc::new(Self { facts, streams, pages, pinned }))
+        Ok(Arc::new(Self { facts, streams, pages, changes, pinned }))
     }
 
     /// The CUDA device that `backend` is, or [`Error::Invalid`].
@@ -163,7 +166,9 @@ unsafe impl Backend for Cuda {
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuMemAlloc_v2(&mut start, padded), room: size) }?;
         let memory = Memory { streams: Arc::clone(&self.streams), allocation: Some(start) };
-        Ok(Region::new(size, memory).with_address(start.next_multiple_of(align.max(1))))
+        let address = start.next_multiple_of(align.max(1));
+        self.changes.note(Change { address, size, is_taken: true });
+        Ok(Region::new(size, memory).with_address(address))
     }
 
     unsafe fn release(&self, region: Region) {
@@ -174,6 +179,8 @@ unsafe impl Backend for Cuda {
         unsafe {
             if let Some(allocation) = memory.allocation {
                 let _ = call!(cuMemFree_v2(allocation));
+                let address = start.unwrap_or(allocation);
+                self.changes.note(Change { address, size, is_taken: false });
             } else if let Some(start) = start {
                 let _ = call!(cuMemAddressFree(start, size as usize));
             }

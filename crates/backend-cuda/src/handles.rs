@@ -1,4 +1,4 @@
-//! Bare stream handles, for the C library.
+//! What the C library needs beyond the Rust API: above all, bare stream handles.
 //!
 //! Their owner may destroy them unannounced, and CUDA then gives the same handle to a new stream.
 //! So one is touched only inside a call that names it, and each such call checks which it is.
@@ -10,8 +10,9 @@ use cudarc::driver::sys::CUstream;
 use millpond_alloc_core::{Error, Result, Stream};
 
 pub use crate::captures::Announced;
+pub use crate::mappings::{Change, Changes};
 use crate::native::{Key, LEGACY, Native, Need, PER_THREAD};
-use crate::streams::Streams;
+use crate::streams::{DEVICE_DEFAULT, Streams};
 use crate::timeline::{NAMED, Timeline, is_capturing};
 use crate::{Cuda, driver};
 
@@ -27,6 +28,16 @@ pub struct Named<'a> {
 /// Whether `raw` is an open stream of `device`, or was before it was destroyed.
 pub fn is_known(device: &Cuda, raw: CUstream) -> bool {
     device.streams.by_key(Key::of_handle(raw)).is_some()
+}
+
+/// What `device` takes from the driver and gives back: its own memory, or else its pinned memory.
+pub fn changes(device: &Cuda, pinned: bool) -> &Changes {
+    if pinned { &device.pinned().changes } else { &device.changes }
+}
+
+/// Lets work on `peer` reach the pages of `device`. Whole regions follow the context's own setting.
+pub fn open_pages(device: &Cuda, peer: i32) -> Result<()> {
+    device.pages.as_ref().map_or(Ok(()), |pages| pages.open_to(peer))
 }
 
 impl<'a> Named<'a> {
@@ -62,6 +73,11 @@ impl<'a> Named<'a> {
         self.timeline.id
     }
 
+    /// Its number to pinned memory, whose default stream is the host.
+    pub fn pinned_id(&self) -> Stream {
+        if self.id() == Stream::DEFAULT { DEVICE_DEFAULT } else { self.id() }
+    }
+
     /// Whether it is in a capture that was not [announced](Self::announce).
     pub fn is_in_unknown_capture(&self) -> Result<bool> {
         if !self.is_capturing {
@@ -77,14 +93,18 @@ impl<'a> Named<'a> {
 
     /// Fails unless a capture could begin on it.
     pub fn check_capturable(&self) -> Result<()> {
-        let entered = self.streams.context.enter()?;
-        let check = |raw| is_capturing(&entered, raw);
         if self.id() == Stream::DEFAULT {
-            Err(crate::graph::default_stream_refused())
-        } else if self.timeline.touch(Need::Ask, check).transpose()? == Some(true) {
-            Err(Error::Recording(self.id()))
-        } else {
-            Ok(())
+            return Err(crate::graph::default_stream_refused());
+        }
+        self.check_not_capturing()
+    }
+
+    /// Fails if it is in a capture.
+    pub fn check_not_capturing(&self) -> Result<()> {
+        let entered = self.streams.context.enter()?;
+        match self.timeline.touch(Need::Ask, |raw| is_capturing(&entered, raw)).transpose()? {
+            Some(true) => Err(Error::Recording(self.id())),
+            _ => Ok(()),
         }
     }
 

@@ -29,6 +29,7 @@ mod fences;
 mod graph;
 #[doc(hidden)]
 pub mod handles;
+mod mappings;
 mod mirror;
 mod native;
 mod paging;

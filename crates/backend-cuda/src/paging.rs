@@ -2,14 +2,16 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys;
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{Error, Handle, Location, Paging, Region, Result};
 
 use crate::context::Entered;
 use crate::device::{ALIGNMENT, MAX_REGION, Memory, address};
 use crate::driver::{Driver, NOT_READY, call, check_room, code};
+use crate::mappings::{Changes, Mappings};
 use crate::streams::Streams;
 
 // The driver's structures are spelt out here: their layout is fixed, while cudarc's fields for
@@ -53,18 +55,26 @@ const PROT_READWRITE: u32 = 3;
 pub(crate) struct Pages {
     streams: Arc<Streams>,
     size: u64,
+    /// Held across the driver's calls, so that a new peer misses no mapping and meets no stale one.
+    mappings: Mutex<Mappings>,
+    changes: Arc<Changes>,
 }
 
 impl Pages {
     /// The device's virtual memory, if it has any.
-    pub(crate) fn probe(streams: &Arc<Streams>, _: &Entered) -> Result<Option<Self>> {
+    pub(crate) fn probe(
+        streams: &Arc<Streams>,
+        changes: &Arc<Changes>,
+        _: &Entered,
+    ) -> Result<Option<Self>> {
         let (mut supported, device) = (0, streams.context.native().cu_device());
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuDeviceGetAttribute(&mut supported, VIRTUAL_MEMORY_SUPPORTED, device)) }?;
         if supported == 0 || Driver::load()?.missing_paging_call().is_some() {
             return Ok(None);
         }
-        let mut pages = Self { streams: Arc::clone(streams), size: 0 };
+        let (streams, changes) = (Arc::clone(streams), Arc::clone(changes));
+        let mut pages = Self { streams, size: 0, mappings: Mutex::default(), changes };
         let (mut size, properties) = (0, pages.properties());
         let least = GRANULARITY_MINIMUM;
         // SAFETY: both pointers are to locals.
@@ -75,6 +85,17 @@ impl Pages {
         }
         pages.size = size as u64;
         Ok((size.is_power_of_two() && pages.size >= ALIGNMENT).then_some(pages))
+    }
+
+    /// Opens every mapping, present and future, to `peer`.
+    pub(crate) fn open_to(&self, peer: i32) -> Result<()> {
+        let (_entered, mut mappings) = (self.streams.context.enter()?, lock(&self.mappings));
+        if !mappings.peers.contains(&peer) {
+            // SAFETY: each is one whole mapping, and stays while we hold the lock.
+            mappings.all().try_for_each(|(start, len)| unsafe { grant(start, len, [peer]) })?;
+            mappings.peers.push(peer);
+        }
+        Ok(())
     }
 
     fn place(&self) -> Place {
@@ -124,23 +145,29 @@ unsafe impl Paging for Pages {
 
     unsafe fn map(&self, at: Location<'_>, handle: Handle) -> Result<()> {
         let (start, _entered) = (address(at)?, self.streams.context.enter()?);
+        let mut mappings = lock(&self.mappings);
         // SAFETY: the caller vouches for the addresses and the handle.
         let code = unsafe { code!(cuMemMap(start, handle.size as usize, 0, handle.id, 0)) };
-        check_pages("cuMemMap", handle.size, code)
+        check_pages("cuMemMap", handle.size, code)?;
+        mappings.add(start, handle, &self.changes);
+        Ok(())
     }
 
     unsafe fn set_access(&self, at: Location<'_>, len: u64) -> Result<()> {
         let (start, _entered) = (address(at)?, self.streams.context.enter()?);
-        let access = Access { place: self.place(), flags: PROT_READWRITE };
-        // SAFETY: the caller says that all of it is mapped, and `access` is one description.
-        let code = unsafe { code!(cuMemSetAccess(start, len as usize, &access, 1)) };
-        check_pages("cuMemSetAccess", len, code)
+        let mappings = lock(&self.mappings);
+        let devices = std::iter::once(self.place().id).chain(mappings.peers.iter().copied());
+        // SAFETY: the caller says that all of it is mapped.
+        unsafe { grant(start, len, devices) }
     }
 
     unsafe fn unmap(&self, at: Location<'_>, len: u64) -> Result<()> {
         let (start, _entered) = (address(at)?, self.streams.context.enter()?);
+        let mut mappings = lock(&self.mappings);
         // SAFETY: the caller says that this is one whole mapping, and idle.
-        unsafe { call!(cuMemUnmap(start, len as usize), room: len) }
+        unsafe { call!(cuMemUnmap(start, len as usize), room: len) }?;
+        mappings.remove(start, &self.changes);
+        Ok(())
     }
 
     unsafe fn destroy(&self, handle: Handle) {
@@ -148,6 +175,19 @@ unsafe impl Paging for Pages {
         // SAFETY: the caller says that the handle is alive, and is not used again.
         let _ = unsafe { call!(cuMemRelease(handle.id)) };
     }
+}
+
+/// Lets `devices` read and write these bytes.
+///
+/// # Safety
+/// They are whole mappings.
+unsafe fn grant(start: u64, len: u64, devices: impl IntoIterator<Item = i32>) -> Result<()> {
+    let access =
+        |id| Access { place: Place { kind: LOCATION_TYPE_DEVICE, id }, flags: PROT_READWRITE };
+    let all: Vec<_> = devices.into_iter().map(access).collect();
+    // SAFETY: the caller vouches for the bytes, and the count is that of the descriptions.
+    let code = unsafe { code!(cuMemSetAccess(start, len as usize, all.as_ptr(), all.len())) };
+    check_pages("cuMemSetAccess", len, code)
 }
 
 /// As [`check_room`], for a call that takes pages or page tables. Under WSL2, a full device

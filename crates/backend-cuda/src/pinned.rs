@@ -13,6 +13,7 @@ use millpond_alloc_core::{
 
 use crate::device::{MAX_REGION, streams_of, with_slack};
 use crate::driver::call;
+use crate::mappings::{Change, Changes};
 use crate::mirror::Mirror;
 use crate::streams::{DEVICE_DEFAULT, Streams, Work};
 
@@ -35,6 +36,7 @@ const PORTABLE_AND_MAPPED: u32 = 1 | 2;
 pub struct Pinned {
     facts: Facts,
     streams: Arc<Streams>,
+    pub(crate) changes: Changes,
 }
 
 impl Pinned {
@@ -45,7 +47,7 @@ impl Pinned {
         facts.max_region = MAX_REGION;
         facts.reuse = Reuse::AfterFence;
         facts.host_access = true;
-        Arc::new(Self { facts, streams })
+        Arc::new(Self { facts, streams, changes: Changes::default() })
     }
 }
 
@@ -70,15 +72,17 @@ unsafe impl Backend for Pinned {
                 return Err(error);
             }
         }
-        Ok(Region::new(size, mirror)
-            .with_address(locked.expose_provenance() as u64)
-            .with_host(host))
+        let address = locked.expose_provenance() as u64;
+        self.changes.note(Change { address, size, is_taken: true });
+        Ok(Region::new(size, mirror).with_address(address).with_host(host))
     }
 
     unsafe fn release(&self, region: Region) {
+        let (address, size) = (region.address().unwrap_or_default(), region.size());
         if let Ok(_entered) = self.streams.context.enter()
             && let Some(mirror) = region.into_native::<Mirror>()
         {
+            self.changes.note(Change { address, size, is_taken: false });
             // SAFETY: this is the pointer that was registered, and the caller says that it is idle.
             unsafe {
                 // Otherwise the driver would take the next thing at this address for our pages.

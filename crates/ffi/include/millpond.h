@@ -1,4 +1,4 @@
-/* millpond: pooled CUDA memory for C, C++ and PyTorch.
+/* millpond: pooled CUDA memory for C and C++.
  *
  * Each device has one pool, made at its first use with the settings in MILLPOND_CONF, in the
  * device's primary context, which the CUDA runtime uses too. Any thread may call any function.
@@ -21,6 +21,11 @@ extern "C" {
  * thread's. NULL is the first, or the second if the caller is built for per-thread streams.
  * You may destroy a stream at any time, unless you have passed it to millpond_open_stream. */
 typedef struct CUstream_st *millpond_stream;
+
+/* Add it to any call's `device` to mean that device's pool of pinned host memory, which
+ * MILLPOND_CONF does not concern. There millpond_alloc ignores its stream, and the host may use
+ * the block at once. Record the stream of each copy that is not waited for. */
+enum { MILLPOND_PINNED = 1 << 16 };
 
 /* Graphs that never run at once, and so share their scratch memory. 0 is no group. */
 typedef uint64_t millpond_group;
@@ -62,6 +67,24 @@ typedef struct millpond_stats {
     uint64_t paging;  /* The MILLPOND_PAGING_ mode that is on. */
 } millpond_stats;
 
+/* Bytes that are in no live block, by the column of the stats that counts them. */
+enum { MILLPOND_PENDING = 1, MILLPOND_HELD = 2, MILLPOND_CACHED = 3 };
+typedef struct millpond_extent {
+    uint64_t address;
+    uint64_t size;
+    uint64_t state;
+    millpond_group group; /* The group that holds them, if any. */
+} millpond_extent;
+
+/* Memory that came from the driver or, if `bytes` is negative, went back. */
+typedef struct millpond_change {
+    uint64_t address;
+    int64_t bytes;
+} millpond_change;
+
+/* Fails if MILLPOND_CONF has a mistake that shows without a device. It starts no driver. */
+millpond_status millpond_check_settings(void);
+
 /* Sets *pointer to `size` bytes for work on `stream`, aligned to 256. It is NULL after a failure,
  * and for no bytes. A capturing stream is refused, unless millpond_begin_capture came first. */
 millpond_status millpond_alloc(int device, size_t size, millpond_stream stream, void **pointer);
@@ -74,6 +97,13 @@ millpond_status millpond_free(void *pointer);
  * This orders no streams. NULL is the default stream of the block's own device. Another device's
  * stream is accepted once that device has a pool, and the block's free then waits for it. */
 millpond_status millpond_record_stream(void *pointer, millpond_stream stream);
+
+/* Likewise, for a stream of `device`, so that NULL can mean another device's default stream. */
+millpond_status millpond_record_device_stream(void *pointer, int device, millpond_stream stream);
+
+/* Lets work on `peer` reach all pages of `device`, present and future. Call
+ * cudaDeviceEnablePeerAccess too, which covers a pool without paging. */
+millpond_status millpond_enable_peer_access(int device, int peer);
 
 /* Promises that `stream` is passed to millpond_close_stream before it is destroyed, and that
  * millpond_begin_capture comes before each capture that it is in. The pool may then ask at any time
@@ -95,6 +125,14 @@ millpond_status millpond_create_group(int device, millpond_group *group);
  * graph of the group runs. */
 millpond_status millpond_begin_capture(millpond_group group, millpond_stream stream);
 
+/* Like millpond_alloc, and brings `stream` into the group's capture. If none has begun, this
+ * begins one that records nothing, for work that warms up in the graphs' own memory; it may wait
+ * for queued work, and millpond_end_capture ends it.
+ * `at` is NULL, or the address of a block that the group has had, to take those bytes again. That
+ * is MILLPOND_INVALID unless all of them are its scratch. */
+millpond_status millpond_group_alloc(millpond_group group, size_t size, millpond_stream stream,
+                                     void *at, void **pointer);
+
 /* Call it after cudaStreamEndCapture, whether that succeeded or not. */
 millpond_status millpond_end_capture(millpond_group group);
 
@@ -109,6 +147,17 @@ millpond_status millpond_destroy_group(millpond_group group);
  * older library does not know are zero. */
 millpond_status millpond_get_stats(int device, millpond_stats *stats, size_t size);
 
+/* Calls `visit` for each extent, as they stood at one moment. It may call this library. */
+millpond_status millpond_list_freed(int device, void (*visit)(void *user, const millpond_extent *),
+                                    void *user);
+
+/* Takes the oldest change to the pool's reserved bytes, or gives zeros if there is none. Changes
+ * are kept from the first call on, until they are taken. */
+millpond_status millpond_next_change(int device, millpond_change *change);
+
+/* Bounds reserved bytes, or does not for UINT64_MAX. Lowering it releases what can be released. */
+millpond_status millpond_set_limit(int device, uint64_t bytes);
+
 /* Starts the peaks again from the present values. */
 millpond_status millpond_reset_peaks(int device);
 
@@ -121,12 +170,13 @@ millpond_status millpond_end_step(int device);
 /* Why this thread's last failed call failed, or "". It lasts until the thread's next failure. */
 const char *millpond_last_error(void);
 
-/* The hooks of PyTorch's CUDAPluggableAllocator. PyTorch takes no error from them, so alloc and
- * record_stream print the cause of a failure and abort. */
-void *millpond_torch_alloc(size_t size, int device, millpond_stream stream);
-void millpond_torch_free(void *pointer, size_t size, int device, millpond_stream stream);
-void millpond_torch_record_stream(void *pointer, millpond_stream stream);
-void millpond_torch_empty_cache(void);
+/* Sets *pointer to `size` bytes of ordinary host memory, aligned to 64, or to NULL for none. Large
+ * blocks come from a pool on huge pages, and small ones from malloc. It needs no GPU, and works in a
+ * forked child. */
+millpond_status millpond_host_alloc(size_t size, void **pointer);
+
+/* Frees such a block, or nothing for NULL. Like free, it does not check the pointer. */
+void millpond_host_free(void *pointer);
 
 /* Set by nvcc's --default-stream per-thread. The library cannot see how its caller was built. */
 #ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
@@ -135,6 +185,10 @@ static inline millpond_stream millpond_own(millpond_stream stream) {
 }
 #define millpond_alloc(device, size, on, out) millpond_alloc(device, size, millpond_own(on), out)
 #define millpond_record_stream(block, stream) millpond_record_stream(block, millpond_own(stream))
+#define millpond_record_device_stream(block, device, stream) \
+    millpond_record_device_stream(block, device, millpond_own(stream))
+#define millpond_group_alloc(group, size, on, at, out) \
+    millpond_group_alloc(group, size, millpond_own(on), at, out)
 #define millpond_open_stream(device, stream) millpond_open_stream(device, millpond_own(stream))
 #define millpond_close_stream(stream) millpond_close_stream(millpond_own(stream))
 #define millpond_begin_capture(group, stream) millpond_begin_capture(group, millpond_own(stream))

@@ -1,17 +1,37 @@
 //! The functions for C programs. Their callers keep the rules in `millpond.h`.
 
 use std::ffi::{c_int, c_void};
-use std::ptr::{self, NonNull};
+use std::num::NonZeroU64;
+use std::ptr::NonNull;
 
-use millpond::{Error, PagingMode, Result};
+use millpond::cuda::{Cuda, handles};
+use millpond::{Error, Result, Settings};
 
 use crate::gpu::Gpu;
 use crate::groups::Group;
 use crate::status::{Status, report};
 use crate::streams::Handle;
 
-fn required<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {
+pub(crate) fn required<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {
     NonNull::new(pointer).ok_or_else(|| Error::Invalid(format!("`{name}` is null")))
+}
+
+/// Sets `*out` to what `call` gives, or to zero if it fails.
+///
+/// # Safety
+/// `out` is null, or may be written.
+pub(crate) unsafe fn answer<T: Default>(
+    out: *mut T,
+    name: &str,
+    call: impl FnOnce() -> Result<T>,
+) -> Status {
+    report(|| {
+        let out = required(out, name)?;
+        // SAFETY: the caller lends it for writing.
+        let set = |value| unsafe { out.write(value) };
+        set(T::default());
+        call().map(set)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -21,18 +41,13 @@ unsafe extern "C" fn millpond_alloc(
     stream: Handle,
     pointer: *mut *mut c_void,
 ) -> Status {
-    report(|| {
-        let pointer = required(pointer, "pointer")?;
-        // SAFETY: the caller lends it for writing.
-        let set = |value| unsafe { pointer.write(value) };
-        set(ptr::null_mut());
-        Gpu::open(device)?.allocate(size, stream).map(set)
-    })
+    // SAFETY: the caller lends it for writing.
+    unsafe { answer(pointer, "pointer", || Gpu::open(device)?.allocate(size, stream)) }
 }
 
 #[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn millpond_free(pointer: *mut c_void) -> Status {
-    report(|| if pointer.is_null() { Ok(()) } else { Gpu::holding(pointer)?.free(pointer) })
+unsafe extern "C" fn millpond_free(pointer: *mut c_void) -> Status {
+    report(|| if pointer.is_null() { Ok(()) } else { Gpu::free(pointer) })
 }
 
 #[unsafe(no_mangle)]
@@ -40,7 +55,24 @@ unsafe extern "C" fn millpond_record_stream(pointer: *mut c_void, stream: Handle
     if pointer.is_null() {
         return Status::Ok;
     }
-    report(|| Gpu::holding(pointer)?.record_stream(pointer, stream))
+    report(|| {
+        let gpu = Gpu::holding(pointer)?;
+        gpu.record_stream(pointer, stream, std::iter::once(gpu).chain(Gpu::opened()))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn millpond_record_device_stream(
+    pointer: *mut c_void,
+    device: c_int,
+    stream: Handle,
+) -> Status {
+    if pointer.is_null() {
+        return Status::Ok;
+    }
+    report(|| {
+        Gpu::holding(pointer)?.record_stream(pointer, stream, [Gpu::open(device)?].into_iter())
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -51,18 +83,27 @@ unsafe extern "C" fn millpond_open_stream(device: c_int, stream: Handle) -> Stat
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn millpond_close_stream(stream: Handle) -> Status {
-    report(|| Gpu::opened().iter().try_for_each(|gpu| gpu.close_stream(stream)))
+    report(|| Gpu::opened().try_for_each(|gpu| stream.close(gpu.cuda)))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn millpond_create_group(device: c_int, group: *mut u64) -> Status {
-    report(|| {
-        let group = required(group, "group")?;
-        // SAFETY: the caller lends it for writing.
-        let set = |value| unsafe { group.write(value) };
-        set(0);
-        Gpu::open(device).map(Group::create).map(set)
-    })
+    // SAFETY: the caller lends it for writing.
+    unsafe { answer(group, "group", || Gpu::open(device).and_then(Group::create)) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn millpond_group_alloc(
+    group: u64,
+    size: usize,
+    stream: Handle,
+    at: *mut c_void,
+    pointer: *mut *mut c_void,
+) -> Status {
+    let at = NonZeroU64::new(at.addr() as u64);
+    let allocate = || Group::with(group, |group| group.allocate(size, stream, at));
+    // SAFETY: the caller lends it for writing.
+    unsafe { answer(pointer, "pointer", allocate) }
 }
 
 #[unsafe(no_mangle)]
@@ -86,47 +127,23 @@ unsafe extern "C" fn millpond_destroy_group(group: u64) -> Status {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn millpond_get_stats(device: c_int, stats: *mut u64, size: usize) -> Status {
-    report(|| {
-        let into = required(stats, "stats")?.cast::<u8>();
-        let stats = Gpu::open(device)?.pool.stats();
-        // The fields of `millpond_stats`, which grows only at its end.
-        let fields = [
-            stats.reserved,
-            stats.live,
-            stats.padding,
-            stats.pending,
-            stats.held,
-            stats.cached,
-            stats.peak_reserved,
-            stats.peak_live,
-            stats.active,
-            stats.allocations,
-            stats.frees,
-            stats.hits,
-            stats.failures,
-            stats.device_calls,
-            stats.planned,
-            stats.limit.unwrap_or(u64::MAX),
-            match stats.paging {
-                PagingMode::Stitch => 1,
-                PagingMode::Move => 2,
-                _ => 3,
-            },
-        ];
-        let known = size.min(size_of_val(&fields));
-        // SAFETY: the caller lends `size` bytes, and `fields` has at least `known`.
-        unsafe {
-            into.write_bytes(0, size);
-            into.copy_from_nonoverlapping(NonNull::from(&fields).cast(), known);
-        }
-        Ok(())
-    })
+extern "C" fn millpond_check_settings() -> Status {
+    report(|| Settings::from_env().map(drop))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn millpond_reset_peaks(device: c_int) -> Status {
-    report(|| Gpu::open(device).map(|gpu| gpu.pool.reset_peaks()))
+extern "C" fn millpond_set_limit(device: c_int, bytes: u64) -> Status {
+    report(|| Gpu::open(device)?.pool.set_limit(Some(bytes).filter(|&bytes| bytes < u64::MAX)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn millpond_enable_peer_access(device: c_int, peer: c_int) -> Status {
+    report(|| {
+        if !usize::try_from(peer).is_ok_and(|peer| Cuda::count().is_ok_and(|count| peer < count)) {
+            return Err(Error::Unavailable(format!("there is no cuda:{peer}")));
+        }
+        handles::open_pages(Gpu::open(device)?.cuda, peer)
+    })
 }
 
 #[unsafe(no_mangle)]

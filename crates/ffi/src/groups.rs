@@ -1,43 +1,70 @@
 //! Graph groups, by the numbers that C programs know them by.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::c_void;
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use millpond::cuda::handles::Announced;
-use millpond::{Capture, Error, GraphGroup, Result, Stream};
+use millpond::{Capture, Error, GraphGroup, Request, Result, Stream};
+use millpond_alloc_core::CaptureId;
 use millpond_alloc_core::internal::lock;
 
 use crate::gpu::Gpu;
 use crate::streams::Handle;
 
 /// A group is `None` once destroyed, for a thread that had just looked it up.
-static GROUPS: Mutex<BTreeMap<u64, Arc<Mutex<Option<Group>>>>> = Mutex::new(BTreeMap::new());
+type Slot = Arc<Mutex<Option<Group>>>;
+
+static GROUPS: Mutex<BTreeMap<u64, Slot>> = Mutex::new(BTreeMap::new());
 
 #[derive(Debug)]
 pub(crate) struct Group {
     gpu: &'static Gpu,
     graphs: GraphGroup,
-    /// Set between the start and the end of a capture.
-    recording: Option<Announced>,
+    scope: Option<Scope>,
     latest: Option<Capture>,
     launched_on: Vec<Stream>,
+    /// Streams whose work, which was run and not recorded, may still touch its scratch.
+    ran_on: Vec<Stream>,
+}
+
+/// The time in which blocks join the group.
+#[derive(Debug)]
+enum Scope {
+    Recording {
+        _announced: Announced,
+    },
+    /// Work runs as usual, over the group's memory.
+    Running,
 }
 
 impl Group {
-    pub(crate) fn create(gpu: &'static Gpu) -> u64 {
+    pub(crate) fn create(gpu: &'static Gpu) -> Result<u64> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
+        if gpu.is_pinned() {
+            return Err(Error::Invalid("pinned memory has no graph groups".into()));
+        }
         let (graphs, id) = (GraphGroup::new(&gpu.pool), NEXT.fetch_add(1, Ordering::Relaxed));
-        let group = Self { gpu, graphs, recording: None, latest: None, launched_on: Vec::new() };
+        let (scope, latest, launched_on, ran_on) = Default::default();
+        let group = Self { gpu, graphs, scope, latest, launched_on, ran_on };
         lock(&GROUPS).insert(id, Arc::new(Mutex::new(Some(group))));
-        id
+        Ok(id)
     }
 
-    pub(crate) fn with(id: u64, call: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    /// The number of each group that has memory, by the name that its pool knows it by.
+    pub(crate) fn numbers() -> HashMap<CaptureId, u64> {
+        let all = lock(&GROUPS).clone();
+        let named = |(id, slot): (u64, Slot)| Some((lock(&slot).as_ref()?.graphs.id()?, id));
+        all.into_iter().filter_map(named).collect()
+    }
+
+    pub(crate) fn with<T>(id: u64, call: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         Self::with_slot(id, |slot| call(slot.as_mut().ok_or_else(|| unknown(id))?))
     }
 
-    fn with_slot(id: u64, call: impl FnOnce(&mut Option<Self>) -> Result<()>) -> Result<()> {
+    fn with_slot<T>(id: u64, call: impl FnOnce(&mut Option<Self>) -> Result<T>) -> Result<T> {
         let slot = lock(&GROUPS).get(&id).cloned().ok_or_else(|| unknown(id))?;
         call(&mut lock(&slot))
     }
@@ -45,18 +72,50 @@ impl Group {
     pub(crate) fn begin(&mut self, handle: Handle) -> Result<()> {
         let stream = self.gpu.own_stream(handle)?;
         stream.check_capturable()?;
-        // SAFETY: the header asks both of the caller: graphs of a group never run at once, and the
-        // stream is alive until the end of the capture.
-        unsafe {
-            let capture = self.graphs.begin(stream.id())?;
-            (self.recording, self.latest) = (Some(stream.announce()?), Some(capture));
-        }
+        let capture = self.open(stream.id())?;
+        // SAFETY: the header asks that the stream is alive until the end of the capture.
+        let _announced = unsafe { stream.announce() }?;
+        (self.scope, self.latest) = (Some(Scope::Recording { _announced }), Some(capture));
         Ok(())
+    }
+
+    fn open(&mut self, stream: Stream) -> Result<Capture> {
+        if self.scope.is_none() {
+            // The new scope takes all scratch to be idle.
+            self.ran_on.iter().try_for_each(|&stream| self.gpu.device.synchronize(stream))?;
+            self.ran_on.clear();
+        }
+        // SAFETY: the header asks that graphs of a group never run at once.
+        unsafe { self.graphs.begin(stream) }
+    }
+
+    pub(crate) fn allocate(
+        &mut self,
+        size: usize,
+        handle: Handle,
+        at: Option<NonZeroU64>,
+    ) -> Result<*mut c_void> {
+        if size == 0 {
+            return Ok(std::ptr::null_mut());
+        }
+        let stream = self.gpu.own_stream(handle)?;
+        if self.scope.is_none() {
+            stream.check_not_capturing()?;
+            self.latest = Some(self.open(stream.id())?);
+            self.scope = Some(Scope::Running);
+        }
+        self.latest.iter_mut().try_for_each(|capture| capture.join(stream.id()))?;
+        if matches!(self.scope, Some(Scope::Running)) && !self.ran_on.contains(&stream.id()) {
+            self.ran_on.push(stream.id());
+        }
+        let mut request = Request::new(size as u64).stream(stream.id());
+        request.address = at;
+        self.gpu.serve(&request)
     }
 
     pub(crate) fn end(&mut self) -> Result<()> {
         let why = || Error::Invalid("no capture of the group has begun".into());
-        drop(self.recording.take().ok_or_else(why)?);
+        drop(self.scope.take().ok_or_else(why)?);
         self.latest.iter_mut().for_each(Capture::end);
         Ok(())
     }
@@ -71,13 +130,14 @@ impl Group {
 
     pub(crate) fn destroy(id: u64) -> Result<()> {
         Self::with_slot(id, |slot| {
-            if slot.as_ref().is_some_and(|group| group.recording.is_some()) {
+            if slot.as_ref().is_some_and(|group| group.scope.is_some()) {
                 return Err(Error::Invalid("the group is capturing; end that first".into()));
             }
-            let Self { latest, launched_on, .. } = slot.take().ok_or_else(|| unknown(id))?;
+            let Self { latest, launched_on, ran_on, .. } =
+                slot.take().ok_or_else(|| unknown(id))?;
             lock(&GROUPS).remove(&id);
             if let Some(mut capture) = latest {
-                launched_on.into_iter().for_each(|stream| capture.mark_used(stream));
+                launched_on.into_iter().chain(ran_on).for_each(|stream| capture.mark_used(stream));
             }
             Ok(())
         })

@@ -1,9 +1,10 @@
-//! A C library over the default pools of CUDA devices, and the hooks of PyTorch's
-//! `CUDAPluggableAllocator`. `include/millpond.h` declares and explains every function.
+//! A C library over the default pools of CUDA devices, their pinned memory and the host's.
+//! `include/millpond.h` declares and explains every function.
 
 mod api;
 mod gpu;
 mod groups;
-mod pytorch;
+mod host;
+mod inspect;
 mod status;
 mod streams;

@@ -24,7 +24,7 @@ thread_local! {
 }
 
 /// Runs `call`, and lets no panic out.
-pub(crate) fn contain<T>(call: impl FnOnce() -> Result<T>) -> Result<T, (Status, String)> {
+fn contain<T>(call: impl FnOnce() -> Result<T>) -> Result<T, (Status, String)> {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(result) => result.map_err(|error| (status_of(&error), error.to_string())),
         Err(panic) => {

@@ -131,16 +131,27 @@ fn a_bad_setting_is_named() -> Outcome {
 }
 
 #[test]
-fn pytorchs_hooks_keep_a_recorded_block_from_early_reuse() -> Outcome {
-    passes("pytorch", "")
+fn a_peer_reaches_old_and_new_pages_and_its_default_stream_can_be_recorded() -> Outcome {
+    passes("peers", "")
 }
 
 #[test]
-fn pytorch_gets_no_null_when_memory_runs_out() -> Outcome {
-    if let Some(Output { status, stderr, .. }) = run("pytorch_out_of_memory", "limit=64MiB")? {
-        let said = String::from_utf8_lossy(&stderr);
-        assert!(status.code().is_none(), "{status}: {said}");
-        assert!(said.starts_with("millpond: out of memory on cuda:0"), "{said}");
-    }
-    Ok(())
+fn a_pinned_block_outlasts_its_copy_and_is_not_under_the_devices_limit() -> Outcome {
+    passes("pinned", "limit=2MiB")
+}
+
+#[test]
+fn host_blocks_are_aligned_and_a_hopeless_one_is_refused() -> Outcome {
+    passes("host", "")
+}
+
+#[test]
+fn a_limit_can_be_moved_and_each_change_of_reserved_bytes_is_told() -> Outcome {
+    passes("limits", "")?;
+    passes("limits", "paging=off")
+}
+
+#[test]
+fn a_group_lends_its_scratch_for_warming_up_and_by_address() -> Outcome {
+    passes("warm_up", "")
 }

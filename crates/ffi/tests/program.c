@@ -161,28 +161,102 @@ static void two_devices(void) {
     CHECK(stats(0).live == 0 && stats(1).live == 0);
 }
 
-static void pytorch(void) {
-    millpond_stream side = slow_stream(0);
-    void *block = millpond_torch_alloc(MIB, 0, NULL);
-    OK(cuMemsetD8Async((uintptr_t)block, 1, MIB, side));
-    millpond_torch_record_stream(block, side);
-    millpond_torch_free(block, MIB, 0, NULL);
-
-    /* Were the block reused too early, the side stream's late write would land in this one. */
-    void *next = millpond_torch_alloc(MIB, 0, NULL);
-    OK(cuMemsetD8Async((uintptr_t)next, 2, MIB, NULL));
-    CHECK(first_byte(next, NULL) == 2);
-    OK(cuStreamSynchronize(side));
-    CHECK(first_byte(next, NULL) == 2);
-    millpond_torch_free(next, MIB, 0, NULL);
-
-    CHECK(!millpond_torch_alloc(0, 0, side));
-    millpond_torch_free(NULL, 0, 0, side);
-    millpond_torch_record_stream(NULL, side);
-    millpond_torch_record_stream(&side, side);
-    millpond_torch_empty_cache();
+static void peers(void) {
+    millpond_stream theirs = slow_stream(1);
+    void *before, *after;
+    OK(millpond_alloc(0, 4 * MIB, NULL, &before));
+    FAILS(millpond_enable_peer_access(0, 2), MILLPOND_UNAVAILABLE, "no cuda:2");
+    OK(millpond_enable_peer_access(0, 1));
+    OK(millpond_alloc(0, 4 * MIB, NULL, &after));
+    OK(cuMemsetD8Async((uintptr_t)before, 1, 4 * MIB, theirs));
+    OK(cuMemsetD8Async((uintptr_t)after, 2, 4 * MIB, NULL));
+    OK(millpond_record_device_stream(before, 1, theirs));
+    OK(millpond_record_device_stream(after, 1, NULL));
+    OK(millpond_free(before));
+    OK(millpond_free(after));
+    /* The driver refuses to unmap bytes that queued work uses. */
+    OK(millpond_trim(0, NULL));
     CHECK(stats(0).reserved == 0);
-    OK(*millpond_last_error());
+}
+
+static void pinned(void) {
+    millpond_stream stream = slow_stream(0);
+    void *source, *next, *target;
+    millpond_group group;
+    OK(millpond_alloc(0, MIB, stream, &target));
+    OK(millpond_alloc(MILLPOND_PINNED, MIB, NULL, &source));
+    memset(source, 1, MIB);
+    OK(cuMemcpyDtoDAsync_v2((uintptr_t)target, (uintptr_t)source, MIB, stream));
+    OK(millpond_record_stream(source, stream));
+    OK(millpond_free(source));
+    OK(millpond_alloc(MILLPOND_PINNED, MIB, NULL, &next));
+    memset(next, 2, MIB);
+    CHECK(first_byte(target, stream) == 1);
+    CHECK(stats(MILLPOND_PINNED).live == MIB && stats(0).live == MIB);
+    FAILS(millpond_create_group(MILLPOND_PINNED, &group), MILLPOND_INVALID, "no graph groups");
+}
+
+static void host(void) {
+    for (size_t size = 1; size < 64 * MIB; size *= 40) {
+        void *block;
+        OK(millpond_host_alloc(size, &block));
+        CHECK((uintptr_t)block % 64 == 0);
+        memset(block, 1, size);
+        millpond_host_free(block);
+    }
+    void *none = &none;
+    FAILS(millpond_host_alloc(SIZE_MAX - 1, &none), MILLPOND_OUT_OF_MEMORY, "no room");
+    CHECK(!none);
+    millpond_host_free(NULL);
+}
+
+static int64_t sum_of_changes(void) {
+    int64_t sum = 0;
+    millpond_change change;
+    do {
+        OK(millpond_next_change(0, &change));
+        sum += change.bytes;
+    } while (change.bytes);
+    return sum;
+}
+
+static void limits(void) {
+    void *block, *refused;
+    CHECK(sum_of_changes() == 0);
+    OK(millpond_set_limit(0, 32 * MIB));
+    OK(millpond_alloc(0, 20 * MIB, NULL, &block));
+    FAILS(millpond_alloc(0, 20 * MIB, NULL, &refused), MILLPOND_OUT_OF_MEMORY, "limit of 32");
+    CHECK(sum_of_changes() == 20 * MIB);
+    OK(millpond_free(block));
+    OK(millpond_set_limit(0, 0));
+    CHECK(sum_of_changes() == -20 * (int64_t)MIB);
+    OK(millpond_set_limit(0, UINT64_MAX));
+    OK(millpond_alloc(0, 40 * MIB, NULL, &block));
+}
+
+static void count_held(void *bytes, const millpond_extent *extent) {
+    *(uint64_t *)bytes += extent->state == MILLPOND_HELD && extent->group ? extent->size : 0;
+}
+
+static void warm_up(void) {
+    millpond_stream first = slow_stream(0), second = slow_stream(0);
+    void *block, *again, *refused;
+    millpond_group group;
+    uint64_t held = 0;
+    OK(millpond_create_group(0, &group));
+    OK(millpond_group_alloc(group, 4 * MIB, first, NULL, &block));
+    OK(cuMemsetD8Async((uintptr_t)block, 1, 4 * MIB, first));
+    OK(millpond_free(block));
+    OK(millpond_end_capture(group));
+    OK(millpond_list_freed(0, count_held, &held));
+    CHECK(held == 4 * MIB);
+
+    OK(millpond_group_alloc(group, MIB, second, (char *)block + MIB, &again));
+    FAILS(millpond_group_alloc(group, 2 * MIB, second, block, &refused), MILLPOND_INVALID, "scratch");
+    OK(cuMemsetD8Async((uintptr_t)again, 2, MIB, second));
+    CHECK(again == (char *)block + MIB && first_byte(again, second) == 2);
+    OK(cuStreamSynchronize(first));
+    CHECK(first_byte(again, second) == 2);
 }
 
 static void unknown_codes(void) {
@@ -196,9 +270,6 @@ static void unknown_codes(void) {
     OK(*millpond_test_driver_control("capture-status 77"));
     FAILS(millpond_alloc(0, 1, stream, &block), MILLPOND_DEVICE_ERROR, "77");
 }
-
-/* Under limit=64MiB. */
-static void pytorch_out_of_memory(void) { millpond_torch_alloc(65 * MIB, 0, NULL); }
 
 /* Under pool=planned. */
 static void steps(void) {
@@ -329,11 +400,12 @@ static void green(void) {
     slow_stream(0);
     OK(cuGreenCtxCreate(&context, NULL, 0, 1));
     OK(cuGreenCtxStreamCreate(&stream, context, 1, 0));
-    void *block = millpond_torch_alloc(MIB, 0, stream), *marked = filled(MIB, 1, NULL);
+    void *block, *marked = filled(MIB, 1, NULL);
+    OK(millpond_alloc(0, MIB, stream, &block));
     OK(cuMemsetD8Async((uintptr_t)block, 2, MIB, stream));
-    millpond_torch_record_stream(marked, stream);
+    OK(millpond_record_stream(marked, stream));
     OK(cuGreenCtxDestroy(context));
-    millpond_torch_free(block, MIB, 0, stream);
+    OK(millpond_free(block));
     OK(millpond_free(marked));
     OK(millpond_trim(0, NULL));
     CHECK(stats(0).reserved == 0);
@@ -423,6 +495,7 @@ static void forked(void) {
 /* Under limt=1GiB. */
 static void bad_settings(void) {
     void *block;
+    FAILS(millpond_check_settings(), MILLPOND_INVALID, "MILLPOND_CONF: setting \"limt\"");
     FAILS(millpond_alloc(0, 1, NULL, &block), MILLPOND_INVALID, "MILLPOND_CONF: setting \"limt\"");
 }
 
@@ -430,7 +503,8 @@ int main(int count, char **arguments) {
     CHECK(count == 2);
 #define SCENARIO(name) if (!strcmp(arguments[1], #name)) name(); else
     SCENARIO(statistics) SCENARIO(mistakes) SCENARIO(streams) SCENARIO(two_devices)
-    SCENARIO(pytorch) SCENARIO(pytorch_out_of_memory) SCENARIO(steps) SCENARIO(bad_settings)
+    SCENARIO(peers) SCENARIO(pinned) SCENARIO(host) SCENARIO(limits) SCENARIO(warm_up)
+    SCENARIO(steps) SCENARIO(bad_settings)
     SCENARIO(unknown_codes) SCENARIO(stitch) SCENARIO(move) SCENARIO(off) SCENARIO(open_streams)
     SCENARIO(vanishing) SCENARIO(per_thread) SCENARIO(built_per_thread) SCENARIO(green)
     SCENARIO(groups) SCENARIO(group_mistakes) SCENARIO(forked) return 2;
