@@ -1,0 +1,61 @@
+"""Writes a report when memory runs out with history on."""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from millpond import _c
+
+# Programs catch the error and try again, perhaps often, so reports get this share of their time.
+SHARE_OF_TIME = 0.1
+TIMEOUT_SECONDS = 120
+
+
+class Reports:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.folder: Path | None = None
+        self.due = 0.0
+        self.last = ""
+        self.thread = threading.local()
+
+    def sentence(self) -> str:
+        with self.lock:
+            start = time.monotonic()
+            if start < self.due:
+                return f"{self.last} (from the same error a moment ago)"
+            try:
+                self.last = self.write()
+            # Whatever went wrong, the program is owed its OutOfMemoryError.
+            except Exception as why:  # noqa: BLE001
+                self.last = f"No report could be written: {why}"
+            self.due = start + (time.monotonic() - start) / SHARE_OF_TIME
+            return self.last
+
+    def write(self) -> str:
+        import torch
+
+        self.folder = self.folder or Path(tempfile.mkdtemp(prefix="millpond-"))
+        snapshot, page = self.folder / "snapshot.pickle", self.folder / "report.html"
+        snapshot.write_bytes(pickle.dumps(torch.cuda.memory._snapshot()))
+        device = ["--trace-device", f"cuda:{torch.cuda.current_device()}"]
+        command = [_c.program(), "report", str(snapshot), *device, "-o", str(page)]
+        try:
+            subprocess.run(command, capture_output=True, check=True, timeout=TIMEOUT_SECONDS)
+        except (OSError, subprocess.SubprocessError):
+            return f"For a report on what is live, run: millpond report {snapshot}"
+        return f"A report on what is live: {page}"
+
+    def for_c(self) -> int:
+        # It must outlast the call, so the thread keeps it.
+        self.thread.text = ctypes.create_string_buffer(self.sentence().encode(errors="replace"))
+        return ctypes.addressof(self.thread.text)
+
+
+CALLBACK = ctypes.CFUNCTYPE(ctypes.c_void_p)(Reports().for_c)

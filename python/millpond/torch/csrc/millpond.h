@@ -1,0 +1,1 @@
+../../../../crates/ffi/include/millpond.h

@@ -1,0 +1,306 @@
+// PyTorch's private pools, for graphs and `MemPool`, on a device's one cache.
+//
+// A pool gets a graph group at its first capture, and from then on its blocks are the group's, also
+// those of warm-up runs. Until then they are ordinary blocks with a name. Such a block is kept past
+// its free if a capture may have seen it.
+//
+// PyTorch does not say which streams replay a graph. So what a pool leaves behind goes back only
+// after a wait for the whole device, at moments when PyTorch's own allocator would wait too.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "ledger.h"
+
+namespace millpond {
+
+using Filter = std::function<bool(cudaStream_t)>;
+
+class PrivatePools {
+ public:
+  PrivatePools(DeviceIndex device, Ledger& ledger) : device_(device), ledger_(ledger) {}
+
+  void retain(PoolId id, bool has_own_allocator) {
+    Pool& pool = pools_[id];
+    pool.id = id;
+    pool.is_foreign |= has_own_allocator;
+    ++pool.users;
+  }
+
+  void release(PoolId id) {
+    Pool* pool = find(id);
+    if (!pool || --pool->users > 0) return;
+    close(*pool);
+    std::erase_if(routes_, [&](const Route& route) { return route.pool == pool; });
+    if (pool->group) released_.push_back(pool->group);
+    left_behind_.insert(pool->kept.begin(), pool->kept.end());
+    ledger_.note_private(id, -std::numeric_limits<int64_t>::max());
+    pools_.erase(id);
+  }
+
+  // Sends the pool what `filter` accepts. A graph's filter accepts nothing before its capture
+  // starts, which is how a capture is told from `use_mem_pool`.
+  void begin(PoolId id, Filter filter, cudaStream_t current) {
+    refresh();
+    retain(id, false);
+    Pool& pool = pools_[id];
+    try {
+      if (current && !pool.is_for_capture() && !is_capturing(current) && !filter(current)) {
+        reclaim();
+        announce(pool, current);
+      }
+    } catch (...) {
+      release(id);
+      throw;
+    }
+    routes_.push_back({&pool, std::move(filter)});
+  }
+
+  void end(PoolId id, cudaStream_t current) {
+    Pool* pool = find(id);
+    const auto is_its = [&](const Route& route) { return route.pool == pool; };
+    // Several threads may each have a route to it.
+    const auto is_ours = [&](const Route& route) { return is_its(route) && route.filter(current); };
+    auto route = std::find_if(routes_.rbegin(), routes_.rend(), is_ours);
+    if (route == routes_.rend()) route = std::find_if(routes_.rbegin(), routes_.rend(), is_its);
+    if (route == routes_.rend()) return;
+    routes_.erase(std::next(route).base());
+    // A conditional node ends its graph's route and begins another, inside one capture.
+    refresh();
+    if (pool->scope != Scope::kCapturing) close(*pool);
+  }
+
+  // Whether allocations need no thought at all.
+  bool is_quiet() const { return routes_.empty() && open_.empty(); }
+
+  bool is_for_own_allocator(cudaStream_t stream) {
+    const Pool* pool = route(stream);
+    return pool && pool->is_foreign;
+  }
+
+  millpond_status take(Block& block, void** pointer) {
+    refresh();
+    Pool* pool = route(block.stream);
+    const bool capturing = is_capturing(block.stream);
+    const bool joins = pool && pool->group && capturing == pool->is_for_capture();
+    // What is not the group's must not lie in its scratch, which replays overwrite.
+    Pool* interrupted = leave_scopes(block.stream, joins ? pool : nullptr);
+    const millpond_status status = joins ? take_in_group(*pool, block, nullptr, pointer)
+                                   : pool ? take_named(*pool, block, capturing, pointer)
+                                          : millpond_alloc(device_, block.size, block.stream, pointer);
+    if (interrupted && status == MILLPOND_OK) announce(*interrupted, block.stream);
+    return status;
+  }
+
+  // Takes a block of a checkpoint again, where it was.
+  void take_again(void* pointer, Block& block) {
+    Pool* pool = find(block.pool);
+    TORCH_CHECK(pool, "millpond: the checkpoint's pool has been released");
+    if (block.group) {
+      leave_scopes(block.stream, pool);
+      check(take_in_group(*pool, block, pointer, &pointer));
+    } else {
+      TORCH_CHECK(pool->kept.erase(pointer), "millpond: the checkpoint's memory is gone");
+    }
+  }
+
+  void give_back(void* pointer, Block block) {
+    Pool* pool = find(block.pool);
+    if (block.group ? pool && pool->group == block.group : captures_ <= block.safe_captures) {
+      if (!block.group) ledger_.note_private(block.pool, -static_cast<int64_t>(block.size));
+      millpond::release(pointer);
+    } else {
+      (pool && !block.group ? pool->kept : left_behind_).emplace(pointer, std::move(block));
+    }
+  }
+
+  // A block that is recorded on a stream would join the group whose scope the stream is in.
+  void before_recording(const Block& block, cudaStream_t stream) {
+    refresh();
+    for (Pool* pool : std::vector(open_)) {
+      if (pool->scope == Scope::kRunning && pool->group != block.group && pool->has(stream)) {
+        close(*pool);
+      }
+    }
+  }
+
+  // Notes which captures have started, and which have ended, perhaps by failing.
+  void refresh() {
+    for (Pool* pool : std::vector(open_)) {
+      if (!pool->is_for_capture()) continue;
+      if (is_capturing(pool->streams.front())) {
+        pool->scope = Scope::kCapturing;
+      } else if (pool->scope == Scope::kCapturing) {
+        close(*pool);
+      }
+    }
+  }
+
+  // Ends the scopes that record nothing, and says whether the device may now be waited for.
+  bool pause() {
+    refresh();
+    for (Pool* pool : std::vector(open_)) {
+      if (pool->scope == Scope::kRunning) close(*pool);
+    }
+    return open_.empty();
+  }
+
+  // Returns what released pools have left to the cache, unless a capture is under way.
+  void reclaim() {
+    if (!pause() || (released_.empty() && left_behind_.empty())) return;
+    synchronize(device_);
+    ++ledger_.stats().num_sync_all_streams;
+    for (const auto& [pointer, block] : std::exchange(left_behind_, {})) millpond::release(pointer);
+    for (const millpond_group group : std::exchange(released_, {})) {
+      owners_.erase(group);
+      check(millpond_destroy_group(group));
+    }
+  }
+
+  PoolId owner(millpond_group group) const {
+    return owners_.contains(group) ? owners_.at(group) : kNoPool;
+  }
+
+  // Shows the blocks that PyTorch has freed and the C library takes to be live.
+  template <typename Visit>
+  void for_each_kept(Visit visit) const {
+    for (const auto& [pointer, block] : left_behind_) visit(pointer, block);
+    for (const auto& [id, pool] : pools_) {
+      for (const auto& [pointer, block] : pool.kept) visit(pointer, block);
+    }
+  }
+
+ private:
+  // What the blocks that join a pool's group are for.
+  enum class Scope { kClosed, kRunning, kAnnounced, kCapturing };
+
+  struct Pool {
+    PoolId id;
+    int users = 0;
+    // Its memory comes from the user's allocator, through PyTorch's.
+    bool is_foreign = false;
+    millpond_group group = 0;
+    Scope scope = Scope::kClosed;
+    // Those in its scope. A capture began on the first.
+    std::vector<cudaStream_t> streams;
+    Blocks kept;
+
+    bool is_for_capture() const { return scope >= Scope::kAnnounced; }
+    bool has(cudaStream_t stream) const { return std::ranges::count(streams, stream); }
+  };
+
+  struct Route {
+    Pool* pool;
+    Filter filter;
+  };
+
+  Pool* find(PoolId id) {
+    const auto found = pools_.find(id);
+    return found == pools_.end() ? nullptr : &found->second;
+  }
+
+  // The newest route wins.
+  Pool* route(cudaStream_t stream) {
+    const auto accepts = [&](const Route& route) { return route.filter(stream); };
+    const auto found = std::find_if(routes_.rbegin(), routes_.rend(), accepts);
+    return found == routes_.rend() ? nullptr : found->pool;
+  }
+
+  void announce(Pool& pool, cudaStream_t stream) {
+    if (!pool.group) {
+      check(millpond_create_group(device_, &pool.group));
+      owners_[pool.group] = pool.id;
+    }
+    pause();
+    check(millpond_begin_capture(pool.group, stream));
+    enter(pool, Scope::kAnnounced, stream);
+    ++captures_;
+  }
+
+  void enter(Pool& pool, Scope scope, cudaStream_t stream) {
+    if (pool.scope == Scope::kClosed) {
+      pool.scope = scope;
+      open_.push_back(&pool);
+    }
+    if (!pool.has(stream)) pool.streams.push_back(stream);
+  }
+
+  void close(Pool& pool) {
+    if (std::exchange(pool.scope, Scope::kClosed) == Scope::kClosed) return;
+    millpond_end_capture(pool.group);
+    pool.streams.clear();
+    std::erase(open_, &pool);
+    ledger_.note_reserved(nullptr);
+  }
+
+  // Closes the other scopes that `stream` is in and that record nothing yet. Returns the pool whose
+  // capture is about to start on it, if any.
+  Pool* leave_scopes(cudaStream_t stream, const Pool* but) {
+    Pool* announced = nullptr;
+    for (Pool* pool : std::vector(open_)) {
+      if (pool == but || pool->scope == Scope::kCapturing || !pool->has(stream)) continue;
+      if (pool->scope == Scope::kAnnounced) announced = pool;
+      close(*pool);
+    }
+    return announced;
+  }
+
+  millpond_status take_in_group(Pool& pool, Block& block, void* at, void** pointer) {
+    const int64_t held = stats_of(device_).held;
+    const auto status = millpond_group_alloc(pool.group, block.size, block.stream, at, pointer);
+    // Even a call that fails may have opened the scope.
+    enter(pool, Scope::kRunning, block.stream);
+    if (status == MILLPOND_OK) {
+      block.pool = pool.id;
+      block.group = pool.group;
+      ledger_.note_private(pool.id, block.size + stats_of(device_).held - held);
+    }
+    return status;
+  }
+
+  millpond_status take_named(Pool& pool, Block& block, bool capturing, void** pointer) {
+    block.pool = pool.id;
+    block.safe_captures = capturing || !open_.empty() ? -1 : captures_;
+    const auto fits = [&](const auto& kept) {
+      const Block& old = kept.second;
+      return old.size == block.size && old.stream == block.stream && !old.has_other_streams;
+    };
+    if (const auto kept = std::ranges::find_if(pool.kept, fits); kept != pool.kept.end()) {
+      *pointer = kept->first;
+      pool.kept.erase(kept);
+      block.safe_captures = -1;
+      return MILLPOND_OK;
+    }
+    const auto status = millpond_alloc(device_, block.size, capturing ? aside() : block.stream, pointer);
+    if (status == MILLPOND_OK) ledger_.note_private(pool.id, block.size);
+    return status;
+  }
+
+  // A stream with no work. Its blocks lie in no graph's scratch, and any stream may use them.
+  cudaStream_t aside() {
+    if (!aside_) {
+      const Relaxed relaxed(device_);
+      C10_CUDA_CHECK(cudaStreamCreateWithFlags(&aside_, cudaStreamNonBlocking));
+      check(millpond_open_stream(device_, aside_));
+    }
+    return aside_;
+  }
+
+  const DeviceIndex device_;
+  Ledger& ledger_;
+  std::map<PoolId, Pool> pools_;
+  std::vector<Route> routes_;
+  // The pools whose scope is not closed.
+  std::vector<Pool*> open_;
+  std::map<millpond_group, PoolId> owners_;
+  std::vector<millpond_group> released_;
+  Blocks left_behind_;
+  // How many have ever been announced.
+  int64_t captures_ = 0;
+  cudaStream_t aside_ = nullptr;
+};
+
+}  // namespace millpond
