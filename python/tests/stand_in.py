@@ -1,6 +1,6 @@
 """Puts the CUDA test driver in the place of every NVIDIA library that this PyTorch links to.
 
-Usage: python stand_in.py DRIVER FOLDER; then run Python with LD_LIBRARY_PATH=FOLDER.
+Usage: python stand_in.py DRIVER FOLDER    `cargo xtask torch` runs this, and uses the folder.
 
 The driver has the calls whose answers matter. This adds the symbol versions that PyTorch asks for,
 and a stub for each other call: those of the libraries succeed, and those of CUDA itself fail.
@@ -20,7 +20,6 @@ PREFIXES = r"_*cu(?!ser)|nccl|nvrtc|nvshmem|nvml"
 CUDA_ITSELF = re.compile(r"_*cu(da)?[A-Z]")
 # A kernel that is compiled at run time is launched through these, and does nothing too.
 HARMLESS = re.compile(r"__cuda(Un)?[rR]egister|cuLogs|cudaProfiler")
-SETUP = "capacity 0 {0}; capacity 1 {0}; fresh 0; longest-copy {1}"
 
 
 def output(*command):
@@ -78,21 +77,12 @@ def make(driver, folder):
     script = (f"{version} {{ {'; '.join(group)}; }};\n" for version, group in by_version.items())
     (folder / "stubs.map").write_text("".join(script))
     link = ["-Wl,--version-script=stubs.map,--undefined-version,--no-as-needed", "-L.", "-lcuda"]
-    subprocess.run(["cc", "-shared", "-fPIC", "stubs.c", "-o", "stubs.so", *link], cwd=folder, check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "stubs.c", "-o", "stubs.so", *link], cwd=folder, check=True
+    )
     needed = re.findall(r"NEEDED.*\[(lib(?:cu|nccl|nv).*)\]", output("readelf", "-d", *libraries))
     for name in {*needed, "libnvidia-ml.so.1"} - {"libcuda.so.1"}:
         (folder / name).symlink_to("stubs.so")
-
-
-def environment(folder, capacity=8 << 30, longest_copy=64 << 20):
-    """What a process needs to run over the stand-in."""
-    return {
-        "LD_LIBRARY_PATH": str(folder),
-        "MILLPOND_CUDA_TEST_SETUP": SETUP.format(capacity, longest_copy),
-        # The older interface needs far fewer answers.
-        "TORCH_CUDNN_V8_API_DISABLED": "1",
-        "USE_PYTORCH_KERNEL_CACHE": "0",
-    }
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ mod process;
 mod sanitize;
 mod soak;
 mod test;
+mod torch;
+mod wheel;
 
 use std::process::ExitCode;
 
@@ -28,8 +30,8 @@ struct Task {
 const COMMANDS: &[Task] = &[
     Task {
         name: "test",
-        arguments: "[BACK END] [CARGO ARGUMENTS]",
-        about: "Run every test and doctest, or one back end's",
+        arguments: "[BACK END|torch] [ARGUMENTS]",
+        about: "Run every test and doctest, or one back end's, or PyTorch's",
         run: test::run,
     },
     Task {
@@ -61,6 +63,18 @@ const COMMANDS: &[Task] = &[
         arguments: "[--quick]",
         about: "Package the crates, and use them from outside the checkout",
         run: package::run,
+    },
+    Task {
+        name: "wheel",
+        arguments: "",
+        about: "Build the Python package's wheel",
+        run: wheel::run,
+    },
+    Task {
+        name: "torch",
+        arguments: "[PYTHON ARGUMENTS]",
+        about: "Run Python with the package and PyTorch, over the test driver",
+        run: torch::run,
     },
     Task {
         name: "ci",

@@ -12,10 +12,30 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::backend::BACKENDS;
-use crate::process::{cargo, describe};
+use crate::process::{self, cargo, describe};
+use crate::torch;
 
 pub(crate) fn run(arguments: &[String]) -> Result<()> {
-    run_and_summarize(cargo(&["test", "--all-features", "--no-fail-fast"]).args(select(arguments)))
+    let mut summary = Summary::default();
+    let mut outcomes = Vec::new();
+    let filters = arguments.split_first().filter(|(first, _)| *first == "torch").map(|all| all.1);
+    if filters.is_none() {
+        let mut command = cargo(&["test", "--all-features", "--no-fail-fast"]);
+        outcomes.push(summary.run(command.args(select(arguments))));
+    }
+    let required = std::env::var("MILLPOND_REQUIRE").unwrap_or_default().contains("torch");
+    if filters.is_some() || arguments.is_empty() && (required || torch::is_installed()) {
+        match torch::tests(filters.unwrap_or_default()) {
+            Ok(commands) => outcomes.extend(commands.into_iter().map(|mut c| summary.run(&mut c))),
+            Err(error) => outcomes.push(Err(error)),
+        }
+    } else if arguments.is_empty() {
+        summary.skipped += 1;
+        let why = "PyTorch is not in the cache; `cargo xtask test torch` downloads it";
+        summary.notes.push(format!("SKIPPED the Python package: {why}"));
+    }
+    println!("\n{summary}");
+    process::all(outcomes)
 }
 
 /// Turns a leading back end's name into its packages. Without one, the whole workspace runs.
@@ -30,27 +50,6 @@ fn select(arguments: &[String]) -> Vec<&str> {
         None => words.insert(0, "--workspace"),
     }
     words
-}
-
-/// Runs a `cargo test` command, passing its output on, and prints the summary.
-pub(crate) fn run_and_summarize(command: &mut Command) -> Result<()> {
-    let shown = describe(command);
-    eprintln!("$ {shown}");
-    // Two pipes, so that libtest's own output cannot land in the middle of a skip's line.
-    command.stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().with_context(|| format!("cannot start `{shown}`"))?;
-    let (stdout, stderr) =
-        child.stdout.take().zip(child.stderr.take()).context("cargo has no pipes")?;
-    let errors = std::thread::spawn(move || relay(stderr, io::stderr()));
-    let output = relay(stdout, io::stdout());
-    let status = child.wait()?;
-    let errors = errors.join().map_err(|_| anyhow!("cannot read cargo's standard error"))?;
-
-    let summary = Summary::of(&output?, &errors?);
-    println!("\n{summary}");
-    ensure!(status.success(), "`{shown}` failed ({status})");
-    ensure!(summary.passed + summary.skipped > 0, "`{shown}` ran no test");
-    Ok(())
 }
 
 /// Copies lines as they come, and returns them all.
@@ -78,32 +77,51 @@ struct Summary {
 }
 
 impl Summary {
-    fn of(stdout: &str, stderr: &str) -> Self {
-        let mut summary = Self::default();
+    /// Runs a command that reports as `cargo test` does, passing its output on.
+    fn run(&mut self, command: &mut Command) -> Result<()> {
+        let shown = describe(command);
+        eprintln!("$ {shown}");
+        // Two pipes, so that libtest's own output cannot land in the middle of a skip's line.
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().with_context(|| format!("cannot start `{shown}`"))?;
+        let (stdout, stderr) =
+            child.stdout.take().zip(child.stderr.take()).context("cargo has no pipes")?;
+        let errors = std::thread::spawn(move || relay(stderr, io::stderr()));
+        let output = relay(stdout, io::stdout());
+        let status = child.wait()?;
+        let errors = errors.join().map_err(|_| anyhow!("cannot read cargo's standard error"))?;
+
+        let before = self.passed + self.skipped;
+        self.read(&output?, &errors?);
+        ensure!(status.success(), "`{shown}` failed ({status})");
+        ensure!(self.passed + self.skipped > before, "`{shown}` ran no test");
+        Ok(())
+    }
+
+    fn read(&mut self, stdout: &str, stderr: &str) {
         for line in stdout.lines() {
-            summary.read_libtest(line);
+            self.read_libtest(line);
         }
         let mut skipped = std::collections::HashSet::new();
         for line in stderr.lines() {
             if line.starts_with("SKIPPED ") {
                 // libtest has counted this test as passed, once, however many parts it skipped.
                 if skipped.insert(line.split(": ").next()) {
-                    summary.passed = summary.passed.saturating_sub(1);
-                    summary.skipped += 1;
+                    self.passed = self.passed.saturating_sub(1);
+                    self.skipped += 1;
                 }
-                summary.notes.push(line.to_owned());
+                self.notes.push(line.to_owned());
             } else if line.contains(" tests run on: ") {
-                summary.hardware.insert(line.to_owned());
+                self.hardware.insert(line.to_owned());
             } else if let Some((_, program)) = line.split_once("process didn't exit successfully: ")
                 && program.contains("deps")
                 && !program.contains("--crate-name")
             {
                 // A test program that crashes prints no result of its own.
-                summary.failed += 1;
-                summary.notes.push(format!("CRASHED {program}"));
+                self.failed += 1;
+                self.notes.push(format!("CRASHED {program}"));
             }
         }
-        summary
     }
 
     fn read_libtest(&mut self, line: &str) {
@@ -140,6 +158,12 @@ impl fmt::Display for Summary {
 mod tests {
     use super::*;
 
+    fn summary_of(stdout: &str, stderr: &str) -> Summary {
+        let mut summary = Summary::default();
+        summary.read(stdout, stderr);
+        summary
+    }
+
     const THREE_PASS: &str = "test result: ok. 3 passed; 0 failed; 0 ignored; 0 measured\r\n";
 
     #[test]
@@ -149,7 +173,7 @@ mod tests {
              test result: FAILED. 10 passed; 1 failed; 1 ignored; 0 measured\n"
         );
         assert_eq!(
-            Summary::of(&stdout, "").to_string(),
+            summary_of(&stdout, "").to_string(),
             "FAILED a::b\nSKIPPED c: ignored, slow\n13 passed, 1 failed, 1 skipped"
         );
     }
@@ -157,7 +181,7 @@ mod tests {
     #[test]
     fn a_reported_skip_is_not_a_pass() {
         assert_eq!(
-            Summary::of(THREE_PASS, "   Running tests/a.rs\nSKIPPED a::b: no device\n").to_string(),
+            summary_of(THREE_PASS, "   Running tests/a.rs\nSKIPPED a::b: no device\n").to_string(),
             "SKIPPED a::b: no device\n2 passed, 0 failed, 1 skipped"
         );
     }
@@ -165,7 +189,7 @@ mod tests {
     #[test]
     fn the_summary_says_once_what_a_back_end_ran_on() {
         assert_eq!(
-            Summary::of(THREE_PASS, &"CUDA tests run on: a GPU\n".repeat(2)).to_string(),
+            summary_of(THREE_PASS, &"CUDA tests run on: a GPU\n".repeat(2)).to_string(),
             "CUDA tests run on: a GPU\n3 passed, 0 failed, 0 skipped"
         );
     }
@@ -179,7 +203,7 @@ mod tests {
     #[test]
     fn a_crashed_program_is_a_failure() {
         let stderr = "  process didn't exit successfully: `target/debug/deps/a-1` (signal: 11)\n";
-        let summary = Summary::of(THREE_PASS, stderr);
+        let summary = summary_of(THREE_PASS, stderr);
         assert_eq!((summary.passed, summary.failed), (3, 1));
     }
 }

@@ -127,10 +127,11 @@ def _key() -> str:
 
 
 def _cuda_headers(version: str) -> list[Path]:
-    """Those of NVIDIA's wheels, which PyTorch's depend on, or else a toolkit's."""
+    """Those of NVIDIA's wheels, which PyTorch's depend on, or else Triton's or a toolkit's."""
     major = version.split(".")[0]
     wheels = [f"cu{major}", "cuda_runtime", "cuda_nvcc", "cu13"]
     folders = [Path(site, "nvidia", wheel, "include") for wheel in wheels for site in sys.path]
+    folders += [Path(site, "triton/backends/nvidia/include") for site in sys.path]
     toolkits = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")] + ["/usr/local/cuda"]
     folders += [Path(toolkit, "include") for toolkit in toolkits if toolkit]
 

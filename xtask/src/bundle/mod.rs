@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use crate::backend::{BACKENDS, Backend};
 use crate::process::{cargo, describe, output, root};
+use crate::wheel;
 
 const MIB: u64 = 1 << 20;
 const MAX_BYTES: u64 = 50 * MIB;
@@ -95,13 +96,18 @@ fn pack(backend: &Backend, programs: &[Artifact], folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The C library, and the script that trains a model with it.
+/// The wheel, its tests, and the comparison with PyTorch's allocator.
 fn pack_pytorch(folder: &Path) -> Result<()> {
-    let built = build(&["-p", "millpond-ffi"])?;
-    let library = built.iter().find(|artifact| artifact.name == "millpond_ffi");
-    let library = library.context("cargo did not build the C library")?;
-    copy(&library.file, &folder.join("libmillpond_ffi.so"))?;
-    copy(&root().join("xtask/src/bundle/compare_pytorch.py"), &folder.join("compare_pytorch.py"))
+    copy(&wheel::build()?, &folder.join("millpond.whl"))?;
+    for (from, to) in [("python/tests", "tests"), ("benches/pytorch", "benchmarks")] {
+        for file in root().join(from).read_dir()? {
+            let file = file?;
+            if file.file_type()?.is_file() {
+                copy(&file.path(), &folder.join(to).join(file.file_name()))?;
+            }
+        }
+    }
+    Ok(())
 }
 
 fn build(arguments: &[&str]) -> Result<Vec<Artifact>> {

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs every test, example and benchmark in this folder, and prints one report.
-# Usage: sh run.sh [BACK END]...    Exits with 1 if anything failed; a missed aim is no failure.
+# Usage: sh run.sh [pytorch|BACK END]...    Exits with 1 if anything failed; a missed aim is no failure.
 set -u
 cd "$(dirname "$0")" || exit 2
 here=$(pwd)
@@ -50,23 +50,25 @@ step() {
     fi
 }
 
-# Trains a model with our allocator and with PyTorch's own. Only a GPU will do.
-compare_pytorch() {
-    if [ "$driver" != gpu ]; then
-        why="this machine has no GPU"
-    elif ! command -v python3 >/dev/null; then
-        why="python3 is not installed"
-    else
-        step "cuda: PyTorch" '^' python3 pytorch/compare_pytorch.py pytorch/libmillpond_ffi.so
-        why=$(sed -n 's/^SKIPPED[^:]*: //p' "$log")
-    fi
-    [ -z "$why" ] || verdicts="$verdicts- The PyTorch comparison was SKIPPED: $why.
+# Tests the Python package, and trains on it and on PyTorch's allocator, with the PyTorch that is here.
+run_pytorch() {
+    if ! python3 -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
+        verdicts="$verdicts- PyTorch was SKIPPED: python3 has no torch that finds a CUDA device.
 "
+        return
+    fi
+    # A wheel is a zip file, and such a machine may have no pip.
+    python3 -m zipfile -e pytorch/millpond.whl pytorch/site && chmod +x pytorch/site/*.data/scripts/*
+    export PYTHONPATH="$here/pytorch/site${PYTHONPATH:+:$PYTHONPATH}"
+    export MILLPOND_CACHE_DIR="$here/pytorch/cache"
+    step "PyTorch: build" '^' python3 -m millpond.torch build
+    step "PyTorch: tests" '^test result| ignored, | run on: ' env MILLPOND_ENABLE=1 python3 pytorch/tests/run.py
+    step "PyTorch: comparison" '^' python3 pytorch/benchmarks/compare.py
 }
 
-[ $# -gt 0 ] || for folder in backends/*; do set -- "$@" "${folder#backends/}"; done
+[ $# -gt 0 ] || set -- pytorch $(ls backends)
 for name in "$@"; do
-    [ -d "backends/$name" ] || { echo "error: this bundle has no back end '$name'" >&2; exit 2; }
+    [ -d "backends/$name" ] || [ "$name" = pytorch ] || { echo "error: this bundle has no back end '$name'" >&2; exit 2; }
 done
 
 printf '# millpond GPU report\n\n%s, %s\n' "$(date -u)" "$(uname -srm)"
@@ -77,7 +79,10 @@ fi
 for name in "$@"; do
     folder=$here/backends/$name
     export LD_LIBRARY_PATH="$library_path"
-    if has_gpu "$name"; then
+    if [ "$name" = pytorch ]; then
+        run_pytorch
+        continue
+    elif has_gpu "$name"; then
         driver=gpu ran="ran on a GPU."
     elif [ -d "$folder/test-driver" ]; then
         driver=test ran="ran on the test driver. Its figures are NOT a GPU's."
@@ -107,7 +112,6 @@ for name in "$@"; do
         [ -z "$skipped" ] || verdicts="$verdicts$skipped
 "
     done
-    [ "$name" != cuda ] || compare_pytorch
 done
 
 printf '\n## Summary\n\n%s- %s steps failed.\n' "$verdicts" "$failures"

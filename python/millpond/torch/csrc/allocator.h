@@ -20,7 +20,9 @@ class Allocator final : public caching::CUDAAllocator {
   static inline Allocator* instance = nullptr;
 
   Allocator(caching::CUDAAllocator& native, Reporter reporter, bool caches)
-      : native_(native), reporter_(reporter), caches_(caches),
+      : native_(native),
+        reporter_(reporter),
+        caches_(caches),
         history_([&native] { return native.getUserMetadata(); }) {}
 
   void end_step() {
@@ -41,7 +43,8 @@ class Allocator final : public caching::CUDAAllocator {
   c10::DataPtr allocate(size_t size) override {
     if (!caches_) return native_.allocate(size);
     const DeviceIndex index = c10::cuda::current_device();
-    void* pointer = size ? take(index, size, opened(c10::cuda::getCurrentCUDAStream(index))) : nullptr;
+    void* pointer =
+        size ? take(index, size, opened(c10::cuda::getCurrentCUDAStream(index))) : nullptr;
     return {pointer, pointer, &deleter, {c10::kCUDA, index}};
   }
 
@@ -149,7 +152,8 @@ class Allocator final : public caching::CUDAAllocator {
   // The pool's own peaks stay, since it grows by them.
   void resetPeakStats(DeviceIndex index) override {
     native_.resetPeakStats(index);
-    with_stats(index, [](auto& stats) { for_each_stat(stats, [](auto& stat) { stat.reset_peak(); }); });
+    with_stats(index,
+               [](auto& stats) { for_each_stat(stats, [](auto& stat) { stat.reset_peak(); }); });
   }
 
   // History.
@@ -306,7 +310,8 @@ class Allocator final : public caching::CUDAAllocator {
     caching::CheckpointDelta delta;
     delta.ptrs_freed = open(index).restore(*ours, history_.stack(RecordContext::ALL));
     for (const auto& [pointer, block] : ours->blocks) {
-      delta.dataptrs_allocd.emplace_back(pointer, pointer, &deleter, c10::Device(c10::kCUDA, index));
+      delta.dataptrs_allocd.emplace_back(pointer, pointer, &deleter,
+                                         c10::Device(c10::kCUDA, index));
     }
     return delta;
   }
@@ -326,7 +331,8 @@ class Allocator final : public caching::CUDAAllocator {
   }
 
   caching::ShareableHandle shareIpcHandle(void* pointer) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(!find(pointer), "millpond cannot share GPU memory between processes;"
+    TORCH_CHECK_NOT_IMPLEMENTED(!find(pointer),
+                                "millpond cannot share GPU memory between processes;"
                                 " send tensor.cpu(), or run this process without millpond");
     return native_.shareIpcHandle(pointer);
   }
@@ -337,10 +343,9 @@ class Allocator final : public caching::CUDAAllocator {
 
  private:
   using Stats = caching::DeviceStats;
-  static constexpr std::array kArrays{&Stats::allocation,      &Stats::segment,
-                                      &Stats::active,          &Stats::allocated_bytes,
-                                      &Stats::reserved_bytes,  &Stats::active_bytes,
-                                      &Stats::requested_bytes};
+  static constexpr std::array kArrays{
+      &Stats::allocation,     &Stats::segment,      &Stats::active,         &Stats::allocated_bytes,
+      &Stats::reserved_bytes, &Stats::active_bytes, &Stats::requested_bytes};
   static constexpr std::array kCounts{&Stats::num_alloc_retries, &Stats::num_ooms,
                                       &Stats::num_sync_all_streams, &Stats::num_device_alloc,
                                       &Stats::num_device_free};
@@ -368,7 +373,8 @@ class Allocator final : public caching::CUDAAllocator {
     return pointer;
   }
 
-  [[noreturn]] void fail(DeviceIndex index, size_t size, cudaStream_t stream, const Context& stack) {
+  [[noreturn]] void fail(DeviceIndex index, size_t size, cudaStream_t stream,
+                         const Context& stack) {
     using c10::CachingAllocator::format_size;
     const std::string why = millpond_last_error();
     const auto [free, total] = capacity_of(index);
@@ -426,7 +432,8 @@ class Allocator final : public caching::CUDAAllocator {
   static void for_each_stat(Stats& stats, Use use) {
     for (const auto array : kArrays) std::ranges::for_each(stats.*array, use);
 #if SINCE(13)
-    for (auto& [pool, array] : stats.reserved_bytes_by_private_pools) std::ranges::for_each(array, use);
+    for (auto& [pool, array] : stats.reserved_bytes_by_private_pools)
+      std::ranges::for_each(array, use);
 #endif
   }
 

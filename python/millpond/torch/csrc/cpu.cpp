@@ -32,7 +32,8 @@ struct Cpu final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     if (size < kLarge) return native->allocate(size);
     void* pointer = nullptr;
-    // PyTorch's own may find room where the pool's bounds do not, and has the error that libraries know.
+    // PyTorch's own may find room where the pool's bounds do not, and has the error that libraries
+    // know.
     if (millpond_host_alloc(size, &pointer) != MILLPOND_OK) return native->allocate(size);
     c10::profiledCPUMemoryReporter().New(pointer, size);
     const std::lock_guard guard(mutex);

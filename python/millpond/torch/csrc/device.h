@@ -21,7 +21,10 @@ class Device {
   enum class Outcome { kServed, kOutOfMemory, kForOwnAllocator };
 
   Device(DeviceIndex index, History& history)
-      : index_(index), history_(history), ledger_(index, history), pools_(index, ledger_),
+      : index_(index),
+        history_(history),
+        ledger_(index, history),
+        pools_(index, ledger_),
         own_limit_(stats_of(index).limit) {}
 
   DeviceIndex index() const { return index_; }
@@ -96,7 +99,8 @@ class Device {
   }
 
   void set_fraction(double fraction) {
-    const uint64_t limit = fraction < 1 ? uint64_t(fraction * capacity_of(index_).total) : UINT64_MAX;
+    const uint64_t limit =
+        fraction < 1 ? uint64_t(fraction * capacity_of(index_).total) : UINT64_MAX;
     const std::lock_guard guard(mutex_);
     check(millpond_set_limit(index_, std::min(limit, own_limit_)));
     ledger_.note_reserved(nullptr);
@@ -153,7 +157,8 @@ class Device {
     const auto live = live_in(checkpoint.pool);
     for (void* pointer : live) {
       const auto same = checkpoint.blocks.find(pointer);
-      if (same == checkpoint.blocks.end() || same->second.size != ledger_.blocks().at(pointer).size) {
+      if (same == checkpoint.blocks.end() ||
+          same->second.size != ledger_.blocks().at(pointer).size) {
         free_locked(pointer, stack);
       }
     }

@@ -28,7 +28,9 @@ class Ledger {
   static constexpr size_t kSmall = 1 << 20;
 
   Ledger(DeviceIndex device, History& history)
-      : device_(device), history_(history), is_paged_(stats_of(device).paging != MILLPOND_PAGING_OFF) {
+      : device_(device),
+        history_(history),
+        is_paged_(stats_of(device).paging != MILLPOND_PAGING_OFF) {
     note_reserved(nullptr);
   }
 

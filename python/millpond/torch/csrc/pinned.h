@@ -37,8 +37,9 @@ class Pinned final : public at::HostAllocator {
     const auto start = Clock::now();
     const auto status = millpond_alloc(MILLPOND_PINNED + device, rounded(size), nullptr, &pointer);
     note_reserved(device, start);
-    TORCH_CHECK_WITH(OutOfMemoryError, status != MILLPOND_OUT_OF_MEMORY,
-                     "CUDA out of memory, for pinned host memory.\nmillpond: ", millpond_last_error());
+    TORCH_CHECK_WITH(
+        OutOfMemoryError, status != MILLPOND_OUT_OF_MEMORY,
+        "CUDA out of memory, for pinned host memory.\nmillpond: ", millpond_last_error());
     check(status);
     live_[pointer] = {size, stack, {}};
     stats_.active_requests.increase(1);

@@ -89,8 +89,9 @@ class PrivatePools {
     // What is not the group's must not lie in its scratch, which replays overwrite.
     Pool* interrupted = leave_scopes(block.stream, joins ? pool : nullptr);
     const millpond_status status = joins ? take_in_group(*pool, block, nullptr, pointer)
-                                   : pool ? take_named(*pool, block, capturing, pointer)
-                                          : millpond_alloc(device_, block.size, block.stream, pointer);
+                                   : pool
+                                       ? take_named(*pool, block, capturing, pointer)
+                                       : millpond_alloc(device_, block.size, block.stream, pointer);
     if (interrupted && status == MILLPOND_OK) announce(*interrupted, block.stream);
     return status;
   }
@@ -274,7 +275,8 @@ class PrivatePools {
       block.safe_captures = -1;
       return MILLPOND_OK;
     }
-    const auto status = millpond_alloc(device_, block.size, capturing ? aside() : block.stream, pointer);
+    const auto status =
+        millpond_alloc(device_, block.size, capturing ? aside() : block.stream, pointer);
     if (status == MILLPOND_OK) ledger_.note_private(pool.id, block.size);
     return status;
   }

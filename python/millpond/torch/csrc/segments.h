@@ -44,7 +44,8 @@ inline std::vector<caching::SegmentInfo> segments_of(DeviceIndex device, Ledger&
   std::vector<caching::SegmentInfo> segments;
   for (const auto& [address, part] : parts) {
     auto* last = segments.empty() ? nullptr : &segments.back();
-    const bool streams_differ = last && last->active_size && part.info.active && last->stream != part.stream;
+    const bool streams_differ =
+        last && last->active_size && part.info.active && last->stream != part.stream;
     if (!last || last->address + last->total_size != address ||
         last->owner_private_pool_id != part.pool || streams_differ) {
       last = &segments.emplace_back();
