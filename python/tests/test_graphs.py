@@ -15,6 +15,8 @@ from support import (
     fill,
     filled,
     holds,
+    need,
+    need_two_devices,
     raises,
     since,
     slow_stream,
@@ -115,9 +117,9 @@ def test_the_cache_works_on_after_a_capture_has_failed():
         assert "the stream is capturing" in driver("violations")
     with cuda.stream(stream):
         address = empty(64 * MIB).data_ptr()
-    assert all(
-        s["segment_pool_id"] == (0, 0) for s in cuda.memory_snapshot() if s["address"] == address
-    )
+    segments = cuda.memory_snapshot((0, 0))
+    around = [s for s in segments if 0 <= address - s["address"] < s["total_size"]]
+    assert [segment["segment_pool_id"] for segment in around] == [(0, 0)]
     cuda.empty_cache()
     assert taken() < 8 * MIB
 
@@ -161,18 +163,81 @@ def test_another_pool_inside_a_capture_gets_none_of_its_scratch():
 
 
 def test_warming_up_uses_the_scratch_and_another_thread_does_not():
-    pool, source, others = cuda.MemPool(), filled(8 * MIB, 1), []
-    graph, _ = captured(lambda: through_scratch(source), pool=pool.id)
+    pool, stream, source, others = cuda.MemPool(), cuda.Stream(), filled(8 * MIB, 1), []
+    graph, _ = captured(lambda: through_scratch(source), pool=pool.id, stream=stream)
+
+    def elsewhere():
+        with cuda.stream(stream):
+            others.append(filled(8 * MIB, 2))
+
     before = taken()
-    with cuda.use_mem_pool(pool):
+    with cuda.use_mem_pool(pool), cuda.stream(stream):
         through_scratch(source)
         assert taken() == before
-        thread = threading.Thread(target=lambda: others.append(filled(8 * MIB, 2)))
+        thread = threading.Thread(target=elsewhere)
         thread.start()
         thread.join()
         through_scratch(source)
-    graph.replay()
-    assert holds(others[0], 2)
+        graph.replay()
+        assert holds(others[0], 2)
+
+
+def test_a_pools_scratch_serves_no_other_stream():
+    pool, first, second = cuda.MemPool(), filled(8 * MIB, 1), filled(8 * MIB, 2)
+    early, _ = captured(lambda: through_scratch(first), pool=pool.id, stream=cuda.Stream())
+    late, output = captured(second.clone, pool=pool.id, stream=cuda.Stream())
+    with cuda.use_mem_pool(pool):
+        eager = filled(8 * MIB, 3)
+    late.replay()
+    early.replay()
+    assert holds(output, 2) and holds(eager, 3)
+
+
+def test_a_warm_ups_block_returns_from_another_stream():
+    pool, stream, other = cuda.MemPool(), cuda.Stream(), cuda.Stream()
+    _graph = captured(lambda: empty(MIB), pool=pool.id, stream=stream)
+    with cuda.use_mem_pool(pool), cuda.stream(stream):
+        for _ in range(20):
+            empty(32 * MIB).record_stream(other)
+    assert taken() < 64 * MIB
+
+
+def test_a_pool_inside_a_capture_reuses_blocks_of_other_sizes():
+    pool = cuda.MemPool()
+
+    def work():
+        with cuda.use_mem_pool(pool):
+            for size in range(64, 24, -1):
+                empty(size * MIB)
+
+    _graph = captured(work)
+    assert taken() <= 2 * 64 * MIB
+
+
+def test_a_dropped_graphs_pool_counts_its_output_until_that_goes():
+    need(since(13), "this PyTorch does not count by pool")
+
+    def reserved():
+        cuda.empty_cache()
+        by_pool = cuda.memory_stats_as_nested_dict()["reserved_bytes_by_private_pools"]
+        return by_pool[pool]["all"]["current"]
+
+    pool = cuda.graph_pool_handle()
+    output = captured(lambda: [empty(16 * MIB), empty(64 * MIB)][1], pool=pool)[1]
+    assert reserved() == 64 * MIB
+    del output
+    assert reserved() == 0
+
+
+def test_pinned_memory_that_is_dropped_during_another_gpus_capture_returns():
+    need_two_devices()
+    empty(MIB)
+    hosts, stream = [torch.ones(MIB).pin_memory()], cuda.Stream(1)
+    with cuda.stream(stream):
+        _copy = hosts[0].to("cuda:1", non_blocking=True)
+        captured(hosts.clear, stream=stream)
+    torch._C._host_emptyCache()
+    assert cuda.host_memory_stats()["allocated_bytes.current"] == 0
 
 
 def test_a_pool_with_the_users_allocator_gets_its_memory_from_that():

@@ -4,7 +4,9 @@ import ctypes
 import os
 import random
 import re
+import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -154,6 +156,21 @@ def test_running_out_with_history_on_gives_a_report():
     assert "test_memory.py" in Path(page).read_text()
 
 
+def test_an_interrupt_during_the_report_reaches_the_program():
+    def interrupt(event, _):
+        if event == "subprocess.Popen":
+            signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    cuda.memory._record_memory_history(stacks="python")
+    sys.addaudithook(interrupt)
+    with raises(KeyboardInterrupt):
+        try:
+            empty(2 * total())
+        finally:
+            empty(MIB)
+
+
 def test_a_snapshot_opens_in_pytorchs_viewer_and_in_our_report():
     cuda.memory._record_memory_history(stacks="python")
     *_, _live = churn(2, [cuda.current_stream(), cuda.Stream()], 200)
@@ -240,12 +257,23 @@ def test_an_optimizer_takes_over_the_marking_from_one_that_has_stopped():
     assert marks == [0, 2, 4, 5]
 
 
-def test_a_compiled_optimizer_stays_one_graph():
+def test_marking_steps_adds_no_break_to_a_compiled_optimizer():
+    from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), foreach=False)
     model(batch()).sum().backward()
-    torch.compile(lambda: optimizer.step(), backend="eager")()
-    assert "millpond" not in str(torch._dynamo.utils.counters["graph_break"])
+
+    def breaks():
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+        torch.compile(lambda: optimizer.step(), backend="eager")()
+        return sum(torch._dynamo.utils.counters["graph_break"].values())
+
+    breaks()
+    with_ours = breaks()
+    hooks.popitem()
+    assert with_ours == breaks()
 
 
 def test_pinned_memory_is_not_rounded_to_a_power_of_two():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import pickle
+import signal
 import subprocess
 import tempfile
 import threading
@@ -23,7 +24,6 @@ class Reports:
         self.folder: Path | None = None
         self.due = 0.0
         self.last = ""
-        self.thread = threading.local()
 
     def sentence(self) -> str:
         with self.lock:
@@ -52,10 +52,17 @@ class Reports:
             return f"For a report on what is live, run: millpond report {snapshot}"
         return f"A report on what is live: {page}"
 
-    def for_c(self) -> int:
-        # It must outlast the call, so the thread keeps it.
-        self.thread.text = ctypes.create_string_buffer(self.sentence().encode(errors="replace"))
-        return ctypes.addressof(self.thread.text)
+    def for_c(self, out: int, room: int, resend: ctypes._Pointer[ctypes.c_int]) -> None:
+        # No exception can pass through C, so one from a signal's handler has the signal sent again.
+        text = "The report was interrupted."
+        try:
+            text = self.sentence()
+        except KeyboardInterrupt:
+            resend[0] = signal.SIGINT
+        except SystemExit:
+            resend[0] = signal.SIGTERM
+        (ctypes.c_char * room).from_address(out).value = text.encode(errors="replace")[: room - 1]
 
 
-CALLBACK = ctypes.CFUNCTYPE(ctypes.c_void_p)(Reports().for_c)
+_Reporter = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_int))
+CALLBACK = _Reporter(Reports().for_c)

@@ -5,14 +5,14 @@
 #include <c10/core/impl/GPUTrace.h>
 
 #include <array>
-#include <set>
+#include <csignal>
 
 #include "device.h"
 
 namespace millpond {
 
-// Writes a report, and returns a sentence that says where.
-using Reporter = const char* (*)();
+// Writes a report, and a sentence that says where. It may ask for a signal that it has swallowed.
+using Reporter = void (*)(char* sentence, size_t room, int* signal);
 
 class Allocator final : public caching::CUDAAllocator {
  public:
@@ -235,8 +235,6 @@ class Allocator final : public caching::CUDAAllocator {
                           std::shared_ptr<CUDAAllocator> allocator) override {
     native_.createOrIncrefPool(index, pool, allocator);
     open(index).with_pools([&](PrivatePools& pools) { pools.retain(pool, allocator != nullptr); });
-    const std::lock_guard guard(mutex_);
-    if (allocator) foreign_.insert(pool);
   }
 
   void beginAllocateToPool(DeviceIndex index, PoolId pool, Filter filter) override {
@@ -271,7 +269,7 @@ class Allocator final : public caching::CUDAAllocator {
   void setNoSplit(DeviceIndex index, PoolId pool) override { native_.setNoSplit(index, pool); }
   void setUseOnOOM(DeviceIndex index, PoolId pool, bool on) override {
     native_.setUseOnOOM(index, pool, on);
-    if (is_foreign(pool)) lenders_ += on ? 1 : -1;
+    if (is_foreign(index, pool)) lenders_ += on ? 1 : -1;
   }
 
 #if SINCE(13)
@@ -287,13 +285,13 @@ class Allocator final : public caching::CUDAAllocator {
 
   bool checkPoolLiveAllocations(DeviceIndex index, PoolId pool,
                                 const std::unordered_set<void*>& expected) override {
-    return is_foreign(pool) ? native_.checkPoolLiveAllocations(index, pool, expected)
-                            : open(index).has_live(pool, expected);
+    return is_foreign(index, pool) ? native_.checkPoolLiveAllocations(index, pool, expected)
+                                   : open(index).has_live(pool, expected);
   }
 
   std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex index,
                                                               PoolId pool) override {
-    if (is_foreign(pool)) return native_.getCheckpointState(index, pool);
+    if (is_foreign(index, pool)) return native_.getCheckpointState(index, pool);
     return open(index).checkpoint(pool);
   }
 
@@ -385,15 +383,18 @@ class Allocator final : public caching::CUDAAllocator {
     for (const auto& observer : observers) {
       observer(index, rounded(size), std::min<size_t>(total, stats_of(index).limit), free);
     }
-    const char* report = history_.is_on() ? reporter_() : nullptr;
+    char report[4096] =
+        "For a report on what is live, call torch.cuda.memory._record_memory_history() at the "
+        "start.";
+    int signal = 0;
+    if (history_.is_on()) reporter_(report, sizeof report, &signal);
+    if (signal) std::raise(signal);
     // Libraries know this error by its first words, and some read the size after them.
-    C10_THROW_ERROR(OutOfMemoryError,
-                    c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ",
-                             int(index), " has a total capacity of ", format_size(total),
-                             " of which ", format_size(free), " is free.\nmillpond: ", why, "\n",
-                             report ? report
-                                    : "For a report on what is live, call "
-                                      "torch.cuda.memory._record_memory_history() at the start."));
+    C10_THROW_ERROR(
+        OutOfMemoryError,
+        c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ", int(index),
+                 " has a total capacity of ", format_size(total), " of which ", format_size(free),
+                 " is free.\nmillpond: ", why, "\n", report));
   }
 
   Device& open(DeviceIndex index) {
@@ -446,9 +447,9 @@ class Allocator final : public caching::CUDAAllocator {
     return block;
   }
 
-  bool is_foreign(PoolId pool) {
-    const std::lock_guard guard(mutex_);
-    return foreign_.contains(pool);
+  bool is_foreign(DeviceIndex index, PoolId pool) {
+    return open(index).with_pools(
+        [&](PrivatePools& pools) { return pools.has_own_allocator(pool); });
   }
 
   caching::CUDAAllocator& native_;
@@ -460,7 +461,6 @@ class Allocator final : public caching::CUDAAllocator {
   std::atomic<int> lenders_{0};
   std::mutex mutex_;
   std::vector<caching::OutOfMemoryObserver> observers_;
-  std::set<PoolId> foreign_;
 };
 
 }  // namespace millpond

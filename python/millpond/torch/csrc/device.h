@@ -122,9 +122,9 @@ class Device {
   }
 
   template <typename Use>
-  void with_pools(Use use) {
+  auto with_pools(Use use) {
     const std::lock_guard guard(mutex_);
-    use(pools_);
+    return use(pools_);
   }
 
   std::vector<caching::SegmentInfo> segments() {
@@ -177,7 +177,7 @@ class Device {
   bool free_locked(void* pointer, const Context& stack) {
     auto block = ledger_.remove(pointer, stack);
     if (!block) return false;
-    block->pool == kNoPool ? release(pointer) : pools_.give_back(pointer, std::move(*block));
+    pools_.give_back(pointer, std::move(*block));
     return true;
   }
 

@@ -105,14 +105,22 @@ class Ledger {
     }
   }
 
-  void note_private([[maybe_unused]] PoolId pool, [[maybe_unused]] int64_t bytes) {
+  // The bytes that a private pool has reserved.
 #if SINCE(13)
+  void note_private(PoolId pool, int64_t more) {
     for (const size_t kind : kinds(kSmall + 1)) {
       auto& stat = stats_.reserved_bytes_by_private_pools[pool][kind];
-      bytes > 0 ? stat.increase(bytes) : stat.decrease(std::min(-bytes, stat.current));
+      more > 0 ? stat.increase(more) : stat.decrease(std::min(-more, stat.current));
     }
-#endif
   }
+
+  void set_private(PoolId pool, int64_t bytes) {
+    note_private(pool, bytes - stats_.reserved_bytes_by_private_pools[pool][0].current);
+  }
+#else
+  void note_private(PoolId, int64_t) {}
+  void set_private(PoolId, int64_t) {}
+#endif
 
  private:
   static std::array<size_t, 2> kinds(size_t size) {

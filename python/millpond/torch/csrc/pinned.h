@@ -80,8 +80,7 @@ class Pinned final : public at::HostAllocator {
         return false;
       }
       for (const auto& [pool, device] : graphs) synchronize(device);
-      release(kept.first);
-      return true;
+      return release(kept.first);
     });
     for (const DeviceIndex device : devices_) {
       const auto start = Clock::now();
@@ -228,9 +227,10 @@ class Pinned final : public at::HostAllocator {
     stats_.active_bytes.decrease(rounded(size));
     note(TraceEntry::FREE_REQUESTED, pointer, size, stack);
     note(TraceEntry::FREE_COMPLETED, pointer, size, stack);
-    if (!node.mapped().graphs.empty()) return void(kept_.insert(std::move(node)));
     guard.unlock();
-    release(pointer);
+    if (node.mapped().graphs.empty() && release(pointer)) return;
+    guard.lock();
+    kept_.insert(std::move(node));
   }
 
   PoolId graph_on(c10::Stream stream) const {

@@ -1,8 +1,9 @@
 // PyTorch's private pools, for graphs and `MemPool`, on a device's one cache.
 //
-// A pool gets a graph group at its first capture, and from then on its blocks are the group's, also
-// those of warm-up runs. Until then they are ordinary blocks with a name. Such a block is kept past
-// its free if a capture may have seen it.
+// PyTorch reuses a pool's block only on its own stream, and programs rely on that. So a pool gets a
+// graph group for each stream that it is captured on, and from then on that stream's blocks are the
+// group's, also those of warm-up runs. Its other blocks are ordinary ones with a name. Such a block
+// is kept past its free if a capture may have seen it.
 //
 // PyTorch does not say which streams replay a graph. So what a pool leaves behind goes back only
 // after a wait for the whole device, at moments when PyTorch's own allocator would wait too.
@@ -35,9 +36,8 @@ class PrivatePools {
     if (!pool || --pool->users > 0) return;
     close(*pool);
     std::erase_if(routes_, [&](const Route& route) { return route.pool == pool; });
-    if (pool->group) released_.push_back(pool->group);
+    for (const auto& [stream, group] : pool->groups) released_.push_back(group);
     left_behind_.insert(pool->kept.begin(), pool->kept.end());
-    ledger_.note_private(id, -std::numeric_limits<int64_t>::max());
     pools_.erase(id);
   }
 
@@ -81,11 +81,19 @@ class PrivatePools {
     return pool && pool->is_foreign;
   }
 
+  bool has_own_allocator(PoolId id) {
+    const Pool* pool = find(id);
+    return pool && pool->is_foreign;
+  }
+
   millpond_status take(Block& block, void** pointer) {
     refresh();
     Pool* pool = route(block.stream);
     const bool capturing = is_capturing(block.stream);
-    const bool joins = pool && pool->group && capturing == pool->is_for_capture();
+    const bool warms_up =
+        pool && !capturing && !pool->is_for_capture() && pool->groups.contains(block.stream);
+    if (warms_up) turn_to(*pool, pool->groups[block.stream]);
+    const bool joins = warms_up || (pool && capturing && pool->is_for_capture());
     // What is not the group's must not lie in its scratch, which replays overwrite.
     Pool* interrupted = leave_scopes(block.stream, joins ? pool : nullptr);
     const millpond_status status = joins ? take_in_group(*pool, block, nullptr, pointer)
@@ -101,6 +109,7 @@ class PrivatePools {
     Pool* pool = find(block.pool);
     TORCH_CHECK(pool, "millpond: the checkpoint's pool has been released");
     if (block.group) {
+      turn_to(*pool, block.group);
       leave_scopes(block.stream, pool);
       check(take_in_group(*pool, block, pointer, &pointer));
     } else {
@@ -109,12 +118,18 @@ class PrivatePools {
   }
 
   void give_back(void* pointer, Block block) {
-    Pool* pool = find(block.pool);
-    if (block.group ? pool && pool->group == block.group : captures_ <= block.safe_captures) {
-      if (!block.group) ledger_.note_private(block.pool, -static_cast<int64_t>(block.size));
-      millpond::release(pointer);
-    } else {
-      (pool && !block.group ? pool->kept : left_behind_).emplace(pointer, std::move(block));
+    Pool* pool = block.pool == kNoPool ? nullptr : find(block.pool);
+    const bool is_held = block.group && pool && pool->owns(block.group);
+    const bool is_unseen =
+        !block.group && (block.pool == kNoPool || captures_ <= block.safe_captures);
+    if (!(is_held || is_unseen) || !millpond::release(pointer)) {
+      (pool && !is_unseen && !block.group ? pool->kept : left_behind_)
+          .emplace(pointer, std::move(block));
+    } else if (is_held && block.has_other_streams && pool->scope == Scope::kRunning) {
+      // Only the start of a scope waits for other streams, and so makes it scratch again.
+      close(*pool);
+    } else if (is_unseen && block.pool != kNoPool) {
+      ledger_.note_private(block.pool, -static_cast<int64_t>(block.size));
     }
   }
 
@@ -154,10 +169,20 @@ class PrivatePools {
     if (!pause() || (released_.empty() && left_behind_.empty())) return;
     synchronize(device_);
     ++ledger_.stats().num_sync_all_streams;
-    for (const auto& [pointer, block] : std::exchange(left_behind_, {})) millpond::release(pointer);
+    std::map<PoolId, int64_t> still_live;
+    for (const auto& [pointer, block] : std::exchange(left_behind_, {})) {
+      if (!millpond::release(pointer)) left_behind_.emplace(pointer, block);
+      if (block.pool != kNoPool) still_live[block.pool];
+    }
     for (const millpond_group group : std::exchange(released_, {})) {
-      owners_.erase(group);
+      still_live[owners_.extract(group).mapped()];
       check(millpond_destroy_group(group));
+    }
+    for (const auto& [pointer, block] : ledger_.blocks()) {
+      if (still_live.contains(block.pool)) still_live[block.pool] += block.size;
+    }
+    for (const auto& [id, bytes] : still_live) {
+      if (!find(id)) ledger_.set_private(id, bytes);
     }
   }
 
@@ -183,6 +208,9 @@ class PrivatePools {
     int users = 0;
     // Its memory comes from the user's allocator, through PyTorch's.
     bool is_foreign = false;
+    // By the stream that their captures begin on.
+    std::map<cudaStream_t, millpond_group> groups;
+    // The one that its scope is of.
     millpond_group group = 0;
     Scope scope = Scope::kClosed;
     // Those in its scope. A capture began on the first.
@@ -190,6 +218,9 @@ class PrivatePools {
     Blocks kept;
 
     bool is_for_capture() const { return scope >= Scope::kAnnounced; }
+    bool owns(millpond_group one) const {
+      return std::ranges::any_of(groups, [&](const auto& entry) { return entry.second == one; });
+    }
     bool has(cudaStream_t stream) const { return std::ranges::count(streams, stream); }
   };
 
@@ -211,14 +242,22 @@ class PrivatePools {
   }
 
   void announce(Pool& pool, cudaStream_t stream) {
-    if (!pool.group) {
-      check(millpond_create_group(device_, &pool.group));
-      owners_[pool.group] = pool.id;
+    if (!pool.groups.contains(stream)) {
+      millpond_group group = 0;
+      check(millpond_create_group(device_, &group));
+      pool.groups[stream] = group;
+      owners_[group] = pool.id;
     }
     pause();
+    turn_to(pool, pool.groups[stream]);
     check(millpond_begin_capture(pool.group, stream));
     enter(pool, Scope::kAnnounced, stream);
     ++captures_;
+  }
+
+  void turn_to(Pool& pool, millpond_group group) {
+    if (pool.group != group) close(pool);
+    pool.group = group;
   }
 
   void enter(Pool& pool, Scope scope, cudaStream_t stream) {
@@ -265,12 +304,15 @@ class PrivatePools {
   millpond_status take_named(Pool& pool, Block& block, bool capturing, void** pointer) {
     block.pool = pool.id;
     block.safe_captures = capturing || !open_.empty() ? -1 : captures_;
+    // Kept blocks cannot be split, so a small tensor must not tie up a large one.
     const auto fits = [&](const auto& kept) {
       const Block& old = kept.second;
-      return old.size == block.size && old.stream == block.stream && !old.has_other_streams;
+      return old.size >= block.size && old.size / 2 <= block.size && old.stream == block.stream &&
+             !old.has_other_streams;
     };
     if (const auto kept = std::ranges::find_if(pool.kept, fits); kept != pool.kept.end()) {
       *pointer = kept->first;
+      block.size = kept->second.size;
       pool.kept.erase(kept);
       block.safe_captures = -1;
       return MILLPOND_OK;
