@@ -47,10 +47,18 @@ def test_too_late_is_an_error_that_leaves_pytorch_working():
 def test_a_bad_setting_is_named():
     for variable, value, text in [
         ("MILLPOND_CONF", "limt=1GiB", '"limt": no such key'),
+        ("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync", "take `backend:` out"),
         ("MILLPOND_ENABLE", "gpu", "set it to 1, 0, cuda"),
         ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "1", "unset it"),
     ]:
         assert text in python("-c", BACKEND, succeeds=False, **{variable: value})
+
+
+def test_pytorchs_own_settings_do_no_harm_and_its_fraction_holds():
+    script = "import torch; torch.ones(8).cuda(); torch.empty(1 << 30, device='cuda')"
+    settings = "backend:native,expandable_segments:True,per_process_memory_fraction:0.01"
+    said = python("-c", script, succeeds=False, PYTORCH_CUDA_ALLOC_CONF=settings)
+    assert "millpond: out of memory on cuda:0: asked for 4 GiB under a limit" in said, said
 
 
 def test_a_missing_or_failing_compiler_is_an_error_that_leaves_nothing_behind():
@@ -60,6 +68,13 @@ def test_a_missing_or_failing_compiler_is_an_error_that_leaves_nothing_behind():
         with raises(millpond.Error, text, "install g++"):
             _build.built("cuda")
     assert [file.suffix for file in Path("cache").iterdir()] == [".lock"]
+
+
+def test_missing_headers_are_named():
+    os.environ["MILLPOND_CACHE_DIR"] = "cache"
+    os.environ["CXX"] = "sh -c 'echo fatal error: cuda_runtime_api.h: No such file >&2; exit 1'"
+    with raises(millpond.Error, "pip install nvidia-cuda-runtime", "CUDA_HOME"):
+        _build.built("cuda")
 
 
 def test_a_cache_that_cannot_be_written_or_loaded_is_an_error():

@@ -117,9 +117,11 @@ def test_the_memory_fraction():
 
 
 def test_out_of_memory():
+    empty(GIB)
     with raises(torch.OutOfMemoryError) as caught:
         empty(total() + GIB)
     assert str(caught[0]).startswith("CUDA out of memory. Tried to allocate ")
+    assert taken() == 0
     assert empty(GIB).numel() == GIB and cuda.memory_stats()["num_ooms"] == 1
 
 
@@ -202,6 +204,7 @@ def test_history():
         ("free_requested", freed, MIB),
         ("free_completed", freed, MIB),
     ]
+    assert len(snapshot["device_traces"][0]) <= len(events) + 3
     blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]
     [live] = [block for block in blocks if block["state"] == "active_allocated"]
     for frames in live["frames"], events[0]["frames"]:

@@ -33,7 +33,7 @@ from torch.cuda import _memory_viz
 
 import millpond.torch
 from millpond import _c
-from millpond.torch import _build, _steps
+from millpond.torch import _build, _report, _steps
 
 
 def churn(seed, streams, steps):
@@ -153,7 +153,10 @@ def test_running_out_with_history_on_gives_a_report():
             _kept = [torch.empty(total() // 4, dtype=torch.uint8, device="cuda") for _ in range(5)]
         pages.add(re.search(r"A report on what is live: (\S+\.html)", str(caught[0]))[1])
     [page] = pages
-    assert "test_memory.py" in Path(page).read_text()
+    assert "test_memory.py" in Path(page).read_text() and "earlier" not in str(caught[0])
+    _report.ALLOWANCE_SECONDS = _report.SHARE_OF_TIME = 0
+    with raises(torch.OutOfMemoryError, page, "of an earlier error"):
+        empty(2 * total())
 
 
 def test_an_interrupt_during_the_report_reaches_the_program():
@@ -257,23 +260,14 @@ def test_an_optimizer_takes_over_the_marking_from_one_that_has_stopped():
     assert marks == [0, 2, 4, 5]
 
 
-def test_marking_steps_adds_no_break_to_a_compiled_optimizer():
-    from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
-
-    model = mlp()
+def test_a_compiled_optimizer_is_not_broken_up_to_mark_a_step():
+    model, marks = mlp(), []
+    _steps.mark_with(lambda: marks.append(1))
     optimizer = torch.optim.SGD(model.parameters(), foreach=False)
     model(batch()).sum().backward()
-
-    def breaks():
-        torch._dynamo.reset()
-        torch._dynamo.utils.counters.clear()
-        torch.compile(lambda: optimizer.step(), backend="eager")()
-        return sum(torch._dynamo.utils.counters["graph_break"].values())
-
-    breaks()
-    with_ours = breaks()
-    hooks.popitem()
-    assert with_ours == breaks()
+    optimizer.step()
+    torch.compile(lambda: optimizer.step(), backend="eager")()
+    assert marks == [1]
 
 
 def test_pinned_memory_is_not_rounded_to_a_power_of_two():
@@ -325,12 +319,18 @@ def test_large_cpu_tensors_come_from_a_pool_on_request():
             torch.ones(64 * MIB, dtype=torch.uint8)
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
     convolution, image = torch.nn.Conv2d(8, 8, 3), torch.randn(8, 8, 96, 96)
     expected = convolution(image)
     millpond.torch.enable(cpu=True)
     assert torch.equal(convolution(image), expected)
     faults()
-    assert faults() < 64
+    assert faults() < 64 and millpond.torch.is_enabled("cpu")
+    before = resident()
+    millpond.torch.empty_cpu_cache()
+    assert before - resident() >= 60 * MIB
     loader = torch.utils.data.DataLoader(image, 4, num_workers=2)
     assert torch.equal(torch.cat(list(loader)), image)
     with raises(RuntimeError, "DefaultCPUAllocator"):

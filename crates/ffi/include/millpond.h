@@ -178,6 +178,9 @@ millpond_status millpond_host_alloc(size_t size, void **pointer);
 /* Frees such a block, or nothing for NULL. Like free, it does not check the pointer. */
 void millpond_host_free(void *pointer);
 
+/* Gives that pool's idle pages back. It otherwise keeps up to a quarter of the machine's memory. */
+millpond_status millpond_host_trim(void);
+
 /* Set by nvcc's --default-stream per-thread. The library cannot see how its caller was built. */
 #ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
 static inline millpond_stream millpond_own(millpond_stream stream) {

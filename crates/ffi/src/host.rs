@@ -8,7 +8,7 @@ use millpond::Error;
 use millpond::host::GlobalPool;
 
 use crate::api::answer;
-use crate::status::Status;
+use crate::status::{Status, report};
 
 /// The alignment, and the room before each block in which its layout is kept.
 const HEADER: usize = 64;
@@ -44,4 +44,9 @@ unsafe extern "C" fn millpond_host_free(pointer: *mut c_void) {
             HEAP.dealloc(start, start.cast::<Layout>().read());
         }
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn millpond_host_trim() -> Status {
+    report(|| HEAP.trim().map(drop))
 }

@@ -208,6 +208,7 @@ static void host(void) {
     FAILS(millpond_host_alloc(SIZE_MAX - 1, &none), MILLPOND_OUT_OF_MEMORY, "no room");
     CHECK(!none);
     millpond_host_free(NULL);
+    OK(millpond_host_trim());
 }
 
 static int64_t sum_of_changes(void) {

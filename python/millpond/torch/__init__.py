@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from typing import Literal
 
 from millpond import Error, _c
 from millpond.torch import _build, _report, _steps
 
-__all__ = ["enable", "is_enabled"]
+__all__ = ["empty_cpu_cache", "enable", "is_enabled"]
 
 _NCCL_HOOKS = (
     "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
@@ -38,6 +39,11 @@ def enable(*, cuda: bool = True, cpu: bool = False) -> None:
             _check_settings()
             if torch.cuda.is_initialized():
                 raise _too_late()
+            if torch.version.cuda and (backend := torch.cuda.get_allocator_backend()) != "native":
+                raise Error(
+                    f"PyTorch's allocator has been changed to {backend}; take `backend:` out of "
+                    "PYTORCH_ALLOC_CONF, or remove the call of change_current_allocator"
+                )
         # All are loaded before any is installed.
         loaded = {part: _build.load(part) for part in parts}
         if "cuda" in loaded:
@@ -47,9 +53,18 @@ def enable(*, cuda: bool = True, cpu: bool = False) -> None:
         _installed.update(loaded)
 
 
-def is_enabled() -> bool:
-    """Whether millpond is PyTorch's CUDA allocator."""
-    return "cuda" in _installed and bool(_installed["cuda"].millpond_torch_is_installed())
+def is_enabled(part: Literal["cuda", "cpu"] = "cuda") -> bool:
+    """Whether millpond is PyTorch's allocator for that kind of device."""
+    if part not in _installed:
+        return False
+    # A program can put yet another in its place until CUDA starts.
+    return part == "cpu" or bool(_installed[part].millpond_torch_is_installed())
+
+
+def empty_cpu_cache() -> None:
+    """Gives the system back the memory that freed CPU tensors have left in the pool."""
+    if is_enabled("cpu"):
+        _c.check(_c.library().millpond_host_trim())
 
 
 def _is_set(name: str) -> bool:

@@ -90,6 +90,11 @@ def _compile(part: str, output: Path) -> None:
         raise Error(f"cannot run the C++ compiler {words[0]!r}: {why.strerror}; {advice}") from None
     if done.returncode != 0:
         said = "\n".join(done.stderr.splitlines()[:30])
+        if re.search(r"fatal error: '?(cuda\w*|crt/\w+)\.h", said):
+            advice = (
+                "CUDA's headers are missing: `pip install nvidia-cuda-runtime nvidia-cuda-crt`, "
+                "or set CUDA_HOME to a folder that has them in include/"
+            )
         raise Error(f"compiling for PyTorch failed; {advice}\n$ {shlex.join(words)}\n{said}")
 
 
@@ -135,11 +140,7 @@ def _cuda_headers(version: str) -> list[Path]:
     toolkits = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")] + ["/usr/local/cuda"]
     folders += [Path(toolkit, "include") for toolkit in toolkits if toolkit]
 
-    def having(header: str, wheel: str) -> Path:
-        for folder in folders:
-            if (folder / header).is_file():
-                return folder
-        raise Error(f"cannot find CUDA's {header}; `pip install {wheel}`, or set CUDA_HOME")
-
-    runtime = "nvidia-cuda-runtime" + ("-cu12" if major == "12" else "")
-    return [having("cuda_runtime_api.h", runtime), having("crt/host_config.h", "nvidia-cuda-crt")]
+    # What is in none of them may be where the compiler looks by itself.
+    headers = "cuda_runtime_api.h", "crt/host_config.h"
+    having = [[folder for folder in folders if (folder / name).is_file()] for name in headers]
+    return [found[0] for found in having if found]

@@ -13,8 +13,10 @@ from pathlib import Path
 
 from millpond import _c
 
-# Programs catch the error and try again, perhaps often, so reports get this share of their time.
+# Programs catch the error and try again, perhaps often. So reports get a share of their time, after
+# an allowance that lets the error which ends a job have its own.
 SHARE_OF_TIME = 0.1
+ALLOWANCE_SECONDS = 20
 TIMEOUT_SECONDS = 120
 
 
@@ -22,20 +24,21 @@ class Reports:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.folder: Path | None = None
-        self.due = 0.0
+        self.began = time.monotonic()
+        self.spent = 0.0
         self.last = ""
 
     def sentence(self) -> str:
         with self.lock:
             start = time.monotonic()
-            if start < self.due:
-                return f"{self.last} (from the same error a moment ago)"
+            if self.spent > ALLOWANCE_SECONDS + (start - self.began) * SHARE_OF_TIME:
+                return f"{self.last} (of an earlier error)"
             try:
                 self.last = self.write()
             # Whatever went wrong, the program is owed its OutOfMemoryError.
             except Exception as why:  # noqa: BLE001
                 self.last = f"No report could be written: {why}"
-            self.due = start + (time.monotonic() - start) / SHARE_OF_TIME
+            self.spent += time.monotonic() - start
             return self.last
 
     def write(self) -> str:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <c10/core/impl/GPUTrace.h>
+#include <c10/util/ScopeExit.h>
 
 #include <array>
 #include <csignal>
@@ -29,8 +30,15 @@ class Allocator final : public caching::CUDAAllocator {
     for_each_device([](Device& device) { device.end_step(); });
   }
 
-  std::string name() override { return "millpond"; }
-  void init(int count) override { native_.init(count); }
+  std::string name() override { return is_starting_ ? native_.name() : "millpond"; }
+  void init(int count) override {
+    // PyTorch reads its settings now, and asserts that a `backend:` in them is the allocator's
+    // name.
+    is_starting_ = true;
+    const auto restore = c10::make_scope_exit([] { is_starting_ = false; });
+    caching::CUDAAllocatorConfig::per_process_memory_fraction();
+    native_.init(count);
+  }
   bool initialized() override { return native_.initialized(); }
   bool isEnabled() const override { return caches_; }
   void enable(bool on) override {
@@ -357,7 +365,9 @@ class Allocator final : public caching::CUDAAllocator {
     void* pointer = nullptr;
     auto outcome = device.allocate(size, stream, stack, &pointer);
     if (outcome == Device::Outcome::kOutOfMemory) {
-      if (device.before_retry()) native_.emptyCache();
+      // Programs that catch the error look at the device's free memory, and expect the cache in it.
+      device.empty_cache(stack);
+      if (device.note_retry()) native_.emptyCache();
       outcome = device.allocate(size, stream, stack, &pointer);
     }
     if (outcome == Device::Outcome::kOutOfMemory) {
@@ -451,6 +461,8 @@ class Allocator final : public caching::CUDAAllocator {
     return open(index).with_pools(
         [&](PrivatePools& pools) { return pools.has_own_allocator(pool); });
   }
+
+  static inline thread_local bool is_starting_ = false;
 
   caching::CUDAAllocator& native_;
   const Reporter reporter_;

@@ -82,10 +82,9 @@ class Device {
   }
 
   // Returns whether memory may be released, which it may not during a capture.
-  bool before_retry() {
+  bool note_retry() {
     const std::lock_guard guard(mutex_);
     ++ledger_.stats().num_alloc_retries;
-    pools_.reclaim();
     return pools_.pause();
   }
 

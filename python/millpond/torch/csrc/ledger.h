@@ -77,6 +77,8 @@ class Ledger {
 
   // Catches up with what the pool has taken from the driver and given back.
   void note_reserved(const Context& stack) {
+    // Pages that lie side by side make one event, so that they do not crowd out the history.
+    millpond_change run{};
     take_changes(device_, [&](millpond_change change) {
       const bool taken = change.bytes > 0;
       const size_t size = std::abs(change.bytes);
@@ -87,11 +89,14 @@ class Ledger {
         taken ? reserved.increase(size) : reserved.decrease(size);
       }
       ++(taken ? stats_.num_device_alloc : stats_.num_device_free);
-      const auto action = is_paged_ ? (taken ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_UNMAP)
-                          : taken   ? TraceEntry::SEGMENT_ALLOC
-                                    : TraceEntry::SEGMENT_FREE;
-      history_.note(action, device_, change.address, size, nullptr, kNoPool, stack);
+      if (is_paged_ && (run.bytes > 0) == taken &&
+          run.address + std::abs(run.bytes) == change.address) {
+        run.bytes += change.bytes;
+      } else {
+        note_segment(std::exchange(run, change), stack);
+      }
     });
+    note_segment(run, stack);
   }
 
   // Freed blocks stay active while they wait for other streams. The pool tells how many bytes
@@ -127,6 +132,14 @@ class Ledger {
     using c10::CachingAllocator::StatType;
     const auto kind = size <= kSmall ? StatType::SMALL_POOL : StatType::LARGE_POOL;
     return {static_cast<size_t>(StatType::AGGREGATE), static_cast<size_t>(kind)};
+  }
+
+  void note_segment(millpond_change change, const Context& stack) {
+    if (change.bytes == 0) return;
+    const auto taken = is_paged_ ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_ALLOC;
+    const auto given = is_paged_ ? TraceEntry::SEGMENT_UNMAP : TraceEntry::SEGMENT_FREE;
+    history_.note(change.bytes > 0 ? taken : given, device_, change.address, std::abs(change.bytes),
+                  nullptr, kNoPool, stack);
   }
 
   void end_activity(size_t size) {
