@@ -78,6 +78,8 @@ table! {
         cuMemGetInfo_v2(*mut usize, *mut usize);
         cuMemAlloc_v2(*mut u64, usize);
         cuMemFree_v2(u64);
+        cuMemHostAlloc(*mut *mut c_void, usize, u32);
+        cuMemFreeHost(*mut c_void);
         cuMemHostRegister_v2(*mut c_void, usize, u32);
         cuMemHostUnregister(*mut c_void);
         cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, CUstream);

@@ -14,7 +14,7 @@ pub use crate::mappings::{Change, Changes};
 use crate::native::{Key, LEGACY, Native, Need, PER_THREAD};
 use crate::streams::{DEVICE_DEFAULT, Streams};
 use crate::timeline::{NAMED, Timeline, is_capturing};
-use crate::{Cuda, driver};
+use crate::{Cuda, Pinned, driver};
 
 /// A stream that this thread may touch for as long as this lasts.
 #[derive(Debug)]
@@ -30,9 +30,14 @@ pub fn is_known(device: &Cuda, raw: CUstream) -> bool {
     device.streams.by_key(Key::of_handle(raw)).is_some()
 }
 
-/// What `device` takes from the driver and gives back: its own memory, or else its pinned memory.
-pub fn changes(device: &Cuda, pinned: bool) -> &Changes {
-    if pinned { &device.pinned().changes } else { &device.changes }
+/// What `device` takes of its own memory from the driver, and gives back.
+pub fn changes(device: &Cuda) -> Arc<Changes> {
+    Arc::clone(&device.changes)
+}
+
+/// Pinned memory with one address and no host pointer, which tells `changes` what it takes.
+pub fn plain_pinned(device: &Cuda, changes: Arc<Changes>) -> Arc<Pinned> {
+    device.pinned().plain(changes)
 }
 
 /// Lets work on `peer` reach the pages of `device`. Whole regions follow the context's own setting.

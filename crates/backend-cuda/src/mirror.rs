@@ -60,14 +60,12 @@ mod system {
                 let first = start.byte_add(before);
                 libc::munmap(start, before);
                 libc::munmap(first.byte_add(2 * apart), room - before - 2 * apart);
-                // Moving none of a shared mapping makes another view of it.
-                let view = |at: *mut libc::c_void| {
+                let mapped = [first, first.byte_add(apart)].into_iter().all(|at| {
+                    // Moving none of a shared mapping makes another view of it. A forked child
+                    // gets neither view, or its writes would reach the parent.
                     libc::mremap(pages, 0, len, MREMAP_MAYMOVE | MREMAP_FIXED, at) == at
-                };
-                // A forked child's writes to a slice would reach the parent. It keeps the view that
-                // C programs have, through which a data loader's workers read.
-                let mapped = [first, first.byte_add(apart)].into_iter().all(view)
-                    && libc::madvise(first, len, libc::MADV_DONTFORK) == 0;
+                        && libc::madvise(at, len, libc::MADV_DONTFORK) == 0
+                });
                 if !mapped {
                     unmap(first.cast(), apart);
                 }

@@ -1,7 +1,7 @@
 //! Page-locked host memory, and copies between it and the device that the host does not wait for.
 
 use std::any::Any;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::Arc;
 
@@ -36,8 +36,12 @@ const PORTABLE_AND_MAPPED: u32 = 1 | 2;
 pub struct Pinned {
     facts: Facts,
     streams: Arc<Streams>,
-    pub(crate) changes: Changes,
+    /// Set if it is for the C library. That gives out no slices, and so needs no second address.
+    changes: Option<Arc<Changes>>,
 }
+
+/// What such a region carries: the address that `cuMemHostAlloc` gave.
+struct Plain(usize);
 
 impl Pinned {
     pub(crate) fn new(streams: Arc<Streams>, device: &str) -> Arc<Self> {
@@ -47,7 +51,38 @@ impl Pinned {
         facts.max_region = MAX_REGION;
         facts.reuse = Reuse::AfterFence;
         facts.host_access = true;
-        Arc::new(Self { facts, streams, changes: Changes::default() })
+        Arc::new(Self { facts, streams, changes: None })
+    }
+
+    /// The same kind of memory as the driver makes it, which the host reaches by its address.
+    pub(crate) fn plain(&self, changes: Arc<Changes>) -> Arc<Self> {
+        let mut facts = self.facts.clone();
+        (facts.host_access, facts.alignment) = (false, crate::device::ALIGNMENT);
+        Arc::new(Self { facts, streams: Arc::clone(&self.streams), changes: Some(changes) })
+    }
+
+    fn acquire_plain(&self, size: u64, align: u64, changes: &Changes) -> Result<Region> {
+        let (len, mut start) = (with_slack(&self.facts, size, align)?, ptr::null_mut());
+        let _entered = self.streams.context.enter()?;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuMemHostAlloc(&mut start, len, PORTABLE_AND_MAPPED), room: size) }?;
+        let start = start.expose_provenance();
+        let address = (start as u64).next_multiple_of(align.max(1));
+        changes.note(Change { address, size, is_taken: true });
+        Ok(Region::new(size, Plain(start)).with_address(address))
+    }
+
+    /// # Safety
+    /// As for [`Backend::release`].
+    unsafe fn release_plain(&self, region: Region, changes: &Changes) {
+        let (address, size) = (region.address().unwrap_or_default(), region.size());
+        if let Ok(_entered) = self.streams.context.enter()
+            && let Some(Plain(start)) = region.into_native()
+        {
+            // SAFETY: the driver gave this pointer, and the caller says that it is idle.
+            let _ = unsafe { call!(cuMemFreeHost(ptr::with_exposed_provenance_mut(start))) };
+            changes.note(Change { address, size, is_taken: false });
+        }
     }
 }
 
@@ -59,6 +94,9 @@ unsafe impl Backend for Pinned {
     }
 
     fn acquire(&self, size: u64, align: u64) -> Result<Region> {
+        if let Some(changes) = &self.changes {
+            return self.acquire_plain(size, align, changes);
+        }
         let len = with_slack(&self.facts, size, ALIGNMENT)?;
         let _entered = self.streams.context.enter()?;
         let mirror = usize::try_from(align).ok().and_then(|align| Mirror::new(len, align));
@@ -72,17 +110,18 @@ unsafe impl Backend for Pinned {
                 return Err(error);
             }
         }
-        let address = locked.expose_provenance() as u64;
-        self.changes.note(Change { address, size, is_taken: true });
-        Ok(Region::new(size, mirror).with_address(address).with_host(host))
+        Ok(Region::new(size, mirror)
+            .with_address(locked.expose_provenance() as u64)
+            .with_host(host))
     }
 
     unsafe fn release(&self, region: Region) {
-        let (address, size) = (region.address().unwrap_or_default(), region.size());
-        if let Ok(_entered) = self.streams.context.enter()
+        if let Some(changes) = &self.changes {
+            // SAFETY: the caller's promise is passed on.
+            unsafe { self.release_plain(region, changes) };
+        } else if let Ok(_entered) = self.streams.context.enter()
             && let Some(mirror) = region.into_native::<Mirror>()
         {
-            self.changes.note(Change { address, size, is_taken: false });
             // SAFETY: this is the pointer that was registered, and the caller says that it is idle.
             unsafe {
                 // Otherwise the driver would take the next thing at this address for our pages.

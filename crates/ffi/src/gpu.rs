@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::num::NonZeroU64;
 use std::ptr;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use foldhash::fast::FixedState;
 use millpond::cuda::Cuda;
@@ -28,6 +28,7 @@ pub(crate) struct Gpu {
     pub(crate) cuda: &'static Cuda,
     pub(crate) device: &'static Device,
     pub(crate) pool: Pool,
+    pub(crate) changes: Arc<Changes>,
     blocks: Mutex<HashMap<u64, Live, FixedState>>,
     next: OnceLock<&'static Self>,
 }
@@ -51,12 +52,16 @@ impl Gpu {
             return Err(Error::Invalid(format!("{key} is not a device's index")));
         }
         let device = Device::open(&format!("cuda:{}", key & !PINNED))?;
-        let pool = match key & PINNED {
-            0 => device.default_pool()?.clone(),
-            _ => Pool::builder(Cuda::of(&*device)?.pinned()).build()?,
+        let device = &*Box::leak(Box::new(device));
+        let cuda = Cuda::of(&**device)?;
+        let (pool, changes) = if key & PINNED == 0 {
+            (device.default_pool()?.clone(), handles::changes(cuda))
+        } else {
+            let changes = Arc::default();
+            (Pool::builder(handles::plain_pinned(cuda, Arc::clone(&changes))).build()?, changes)
         };
-        let (device, (blocks, next)) = (&*Box::leak(Box::new(device)), Default::default());
-        let gpu = Self { key, cuda: Cuda::of(&**device)?, device, pool, blocks, next };
+        let (blocks, next) = Default::default();
+        let gpu = Self { key, cuda, device, pool, changes, blocks, next };
         let (new, mut place) = (&*Box::leak(Box::new(gpu)), &FIRST);
         // Of two threads that race, the first to reach the end is kept.
         loop {
@@ -75,10 +80,6 @@ impl Gpu {
         self.key & PINNED != 0
     }
 
-    pub(crate) fn changes(&self) -> &Changes {
-        handles::changes(self.cuda, self.is_pinned())
-    }
-
     /// The pool with a live block that starts at `pointer`. Devices share one address space.
     pub(crate) fn holding(pointer: *mut c_void) -> Result<&'static Self> {
         let holds = |gpu: &&Self| lock(&gpu.blocks).contains_key(&(pointer.addr() as u64));
@@ -90,7 +91,7 @@ impl Gpu {
         if size == 0 {
             return Ok(ptr::null_mut());
         } else if self.is_pinned() {
-            return self.serve(&Request::new(size as u64).align(256));
+            return self.serve(&Request::new(size as u64));
         }
         let stream = self.own_stream(handle)?;
         if stream.is_in_unknown_capture()? {

@@ -104,7 +104,7 @@ unsafe extern "C" fn millpond_list_freed(
 unsafe extern "C" fn millpond_next_change(device: c_int, change: *mut Change) -> Status {
     report(|| {
         let into = required(change, "change")?;
-        let next = Gpu::open(device)?.changes().pop();
+        let next = Gpu::open(device)?.changes.pop();
         let (address, bytes) = next.map_or((0, 0), |change| {
             (change.address, change.size.cast_signed() * if change.is_taken { 1 } else { -1 })
         });
