@@ -51,6 +51,8 @@ struct State<P> {
     max_cached: Option<u64>,
     /// A `reset` came during a freeze or a capture's scope, and could not drop the cache.
     trim_at_thaw: bool,
+    /// Captures whose scope has ended and whose lists are still open, each with its first stream.
+    ended: Vec<(CaptureId, Stream)>,
 }
 
 impl<P: Front> Engine<P> {
@@ -58,7 +60,8 @@ impl<P: Front> Engine<P> {
         let Settings { backend, facts, owner, paging, .. } = &settings;
         let lists = FreeLists::new(facts.reuse, P::SPLITS && *paging == PagingMode::Off);
         let blocks = Blocks::new(*owner);
-        let state = State { placement, lists, blocks, max_cached: None, trim_at_thaw: false };
+        let (max_cached, trim_at_thaw, ended) = Default::default();
+        let state = State { placement, lists, blocks, max_cached, trim_at_thaw, ended };
         let memory = Memory::new(backend.clone(), facts.clone(), *paging);
         let state = CachePadded::new(Lock::new(state));
         let deferred = Deferred::default();

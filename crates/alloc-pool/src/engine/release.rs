@@ -101,7 +101,10 @@ impl<P: Front> Engine<P> {
     /// Delivers the deferred frees that wait for nothing more.
     pub(super) fn collect(&self) -> Result<DeviceGuard<'_>> {
         let mut device = self.memory.lock()?;
-        self.take_back(&mut self.state());
+        let mut state = self.state();
+        self.hold_scratch(&mut state, &device);
+        self.take_back(&mut state);
+        drop(state);
         if self.deferred.can_release() {
             // A mapping that the driver will not undo is no reason to fail a request.
             let _ = device.retry();

@@ -6,6 +6,7 @@ use millpond_alloc_core::{Allocator, CaptureId, Error, PlanExit, Result, Reuse, 
 use super::{Engine, State};
 use crate::free_lists::{Answer, Freed, Question, Role, free_of};
 use crate::front::Front;
+use crate::memory::DeviceGuard;
 
 /// How many lists one miss asks about, not counting those that it closes. A question costs far
 /// less than the handles that it may save, so a large request asks one more for every few pages.
@@ -99,15 +100,26 @@ impl<P: Front> Engine<P> {
 
     pub(super) fn close_scopes(&self, capture: CaptureId) {
         // Another thread's request in the scope may have a window over its lists.
-        let (device, mut guard) = (self.memory.lock(), self.state());
-        let State { placement, lists, .. } = &mut *guard;
+        let (device, mut state) = (self.memory.lock(), self.state());
         let Some(stream) = self.deferred.end_capture(capture) else { return };
-        let inside = lists.end_capture(placement, capture);
-        if !inside.is_empty() {
-            let free = free_of(inside, lists.role(stream, false), Destination::Cache);
-            self.deferred.push(Free { captures: vec![capture], is_scratch: true, ..free });
+        state.ended.push((capture, stream));
+        // So may this thread's, if it is in a back end's callback. The next miss then does this.
+        if let Ok(device) = &device {
+            self.hold_scratch(&mut state, device);
         }
-        drop((guard, device));
+        drop((state, device));
         self.catch_up();
+    }
+
+    /// Closes the lists of the captures that have ended, which go on holding what was in them.
+    pub(super) fn hold_scratch(&self, state: &mut State<P>, _: &DeviceGuard<'_>) {
+        let State { placement, lists, ended, .. } = state;
+        for (capture, stream) in ended.drain(..) {
+            let inside = lists.end_capture(placement, capture);
+            if !inside.is_empty() {
+                let free = free_of(inside, lists.role(stream, false), Destination::Cache);
+                self.deferred.push(Free { captures: vec![capture], is_scratch: true, ..free });
+            }
+        }
     }
 }

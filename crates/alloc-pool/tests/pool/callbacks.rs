@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use millpond_alloc_core::null::Call;
-use millpond_alloc_core::{Block, Result, Stream};
+use millpond_alloc_core::{Block, Capture, Error, Result, Stream};
 use millpond_alloc_pool::{Policy, Pool};
 
 use crate::support::*;
@@ -47,4 +47,26 @@ fn a_callback_may_free_a_block_past_max_cached() {
         let outcome = result.recv_timeout(Duration::from_secs(60));
         outcome.unwrap_or_else(|_| panic!("{policy} hangs")).unwrap();
     }
+}
+
+#[test]
+fn a_callback_may_end_the_capture_whose_scratch_a_request_is_growing() -> Result<()> {
+    let open = Arc::new(Mutex::new(None::<Capture>));
+    let ending = open.clone();
+    let callback = move |call| match call {
+        Call::Commit(_) => {
+            let capture = ending.lock().expect("a lock").take();
+            capture.map_or(Ok(()), |_dropped| Err(Error::Device("injected".into())))
+        }
+        _ => Ok(()),
+    };
+    let device = null().on_call(callback).build()?;
+    let pool = Pool::builder(&device).policy(Policy::BestFit).build()?;
+    let capture = Capture::begin(&pool, Stream::DEFAULT)?;
+    cycle(&pool, 4 * MIB)?;
+    *open.lock().expect("a lock") = Some(capture);
+    assert!(matches!(take(&pool, 8 * MIB), Err(Error::Device(_))));
+    balanced(&pool, &device)?;
+    assert_eq!((pool.trim()?, pool.stats().reserved), (4 * MIB, 0));
+    Ok(())
 }
