@@ -164,7 +164,7 @@ def test_another_pool_inside_a_capture_gets_none_of_its_scratch():
 
 def test_warming_up_uses_the_scratch_and_another_thread_does_not():
     pool, stream, source, others = cuda.MemPool(), cuda.Stream(), filled(8 * MIB, 1), []
-    graph, _ = captured(lambda: through_scratch(source), pool=pool.id, stream=stream)
+    graph, _ = captured(lambda: through_scratch(source).numel(), pool=pool.id, stream=stream)
 
     def elsewhere():
         with cuda.stream(stream):
