@@ -12,9 +12,9 @@ use millpond_alloc_core::{Error, Result, Stream};
 pub use crate::captures::Announced;
 pub use crate::mappings::{Change, Changes};
 use crate::native::{Key, LEGACY, Native, Need, PER_THREAD};
-use crate::streams::{DEVICE_DEFAULT, Streams};
+use crate::streams::Streams;
 use crate::timeline::{NAMED, Timeline, is_capturing};
-use crate::{Cuda, Pinned, driver};
+use crate::{Cuda, Pinned, driver, pinned};
 
 /// A stream that this thread may touch for as long as this lasts.
 #[derive(Debug)]
@@ -80,7 +80,7 @@ impl<'a> Named<'a> {
 
     /// Its number to pinned memory, whose default stream is the host.
     pub fn pinned_id(&self) -> Stream {
-        if self.id() == Stream::DEFAULT { DEVICE_DEFAULT } else { self.id() }
+        pinned::host_number(self.id())
     }
 
     /// Whether it is in a capture that was not [announced](Self::announce).

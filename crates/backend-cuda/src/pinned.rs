@@ -212,7 +212,7 @@ pub unsafe fn copy_async(
         return Err(Error::Length(why));
     }
     let on_device = streams.adopt(stream)?;
-    let on_host = if on_device == Stream::DEFAULT { DEVICE_DEFAULT } else { on_device };
+    let on_host = host_number(on_device);
     let (host, device) = if upload { (from, &**to) } else { (&**to, from) };
     // A region that others pinned has only the one pointer.
     let host = host.location().and_then(locked).or(host.host().map(NonNull::as_ptr));
@@ -234,6 +234,11 @@ pub unsafe fn copy_async(
     let end = streams.record(on_device)?;
     // The program has just used the stream, so the fence need not stay a promise.
     streams.adopt(stream).map(|_| end)
+}
+
+/// The number that pinned memory has for a stream of the device.
+pub(crate) fn host_number(stream: Stream) -> Stream {
+    if stream == Stream::DEFAULT { DEVICE_DEFAULT } else { stream }
 }
 
 /// The pointer that the device copies through directly, if `at` is in pinned memory.

@@ -32,15 +32,14 @@ class Device {
   Outcome allocate(size_t size, cudaStream_t stream, const Context& stack, void** pointer) {
     Block block{.size = rounded(size), .requested = size, .stream = stream, .stack = stack};
     const std::lock_guard guard(mutex_);
-    const bool is_quiet = pools_.is_quiet();
-    if (!is_quiet && pools_.is_for_own_allocator(stream)) return Outcome::kForOwnAllocator;
-    const auto status = is_quiet ? millpond_alloc(index_, block.size, stream, pointer)
-                                 : pools_.take(block, pointer);
+    const auto status = pools_.is_quiet() ? millpond_alloc(index_, block.size, stream, pointer)
+                                          : pools_.take(block, pointer);
+    if (!status) return Outcome::kForOwnAllocator;
     if (status == MILLPOND_OUT_OF_MEMORY) {
       ledger_.note_reserved(stack);
       return Outcome::kOutOfMemory;
     }
-    check(status);
+    check(*status);
     ledger_.add(*pointer, std::move(block));
     return Outcome::kServed;
   }

@@ -76,19 +76,16 @@ class PrivatePools {
   // Whether allocations need no thought at all.
   bool is_quiet() const { return routes_.empty() && open_.empty(); }
 
-  bool is_for_own_allocator(cudaStream_t stream) {
-    const Pool* pool = route(stream);
-    return pool && pool->is_foreign;
-  }
-
   bool has_own_allocator(PoolId id) {
     const Pool* pool = find(id);
     return pool && pool->is_foreign;
   }
 
-  millpond_status take(Block& block, void** pointer) {
-    refresh();
+  // Gives no status if the block is for a pool with the user's allocator.
+  std::optional<millpond_status> take(Block& block, void** pointer) {
     Pool* pool = route(block.stream);
+    if (pool && pool->is_foreign) return std::nullopt;
+    refresh();
     const bool capturing = is_capturing(block.stream);
     const bool warms_up =
         pool && !capturing && !pool->is_for_capture() && pool->groups.contains(block.stream);
@@ -118,18 +115,22 @@ class PrivatePools {
   }
 
   void give_back(void* pointer, Block block) {
-    Pool* pool = block.pool == kNoPool ? nullptr : find(block.pool);
-    const bool is_held = block.group && pool && pool->owns(block.group);
-    const bool is_unseen =
-        !block.group && (block.pool == kNoPool || captures_ <= block.safe_captures);
-    if (!(is_held || is_unseen) || !millpond::release(pointer)) {
-      (pool && !is_unseen && !block.group ? pool->kept : left_behind_)
-          .emplace(pointer, std::move(block));
-    } else if (is_held && block.has_other_streams && pool->scope == Scope::kRunning) {
+    const auto leave_behind = [&] { left_behind_.emplace(pointer, std::move(block)); };
+    if (block.pool == kNoPool) {
+      if (!millpond::release(pointer)) leave_behind();
+      return;
+    }
+    Pool* pool = find(block.pool);
+    if (block.group) {
+      if (!pool || !pool->owns(block.group) || !millpond::release(pointer)) return leave_behind();
       // Only the start of a scope waits for other streams, and so makes it scratch again.
-      close(*pool);
-    } else if (is_unseen && block.pool != kNoPool) {
+      if (block.has_other_streams && pool->scope == Scope::kRunning) close(*pool);
+    } else if (captures_ > block.safe_captures) {
+      (pool ? pool->kept : left_behind_).emplace(pointer, std::move(block));
+    } else if (millpond::release(pointer)) {
       ledger_.note_private(block.pool, -static_cast<int64_t>(block.size));
+    } else {
+      leave_behind();
     }
   }
 
