@@ -18,7 +18,7 @@ from pathlib import Path
 NOT_SUPPORTED = 801
 PREFIXES = r"_*cu(?!ser)|nccl|nvrtc|nvshmem|nvml"
 CUDA_ITSELF = re.compile(r"_*cu(da)?[A-Z]")
-# A kernel that is compiled at run time is launched through these, and does nothing too.
+# These only register kernels, logs and profiles, so they may do nothing.
 HARMLESS = re.compile(r"__cuda(Un)?[rR]egister|cuLogs|cudaProfiler")
 
 

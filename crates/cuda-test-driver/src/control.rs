@@ -142,15 +142,12 @@ impl Driver {
             ["race-capture", stream] => self.racing_capture = Some(self.stream_named(stream)?),
             ["finish"] => {
                 self.call = "the end of all queued work";
-                for context in self.contexts.keys().copied().collect::<Vec<_>>() {
-                    self.drain(context);
-                }
+                self.drain_all();
             }
             ["used", at] => {
                 let device = &self.devices[index(at)?];
                 return Some(device.used.saturating_sub(device.inherited).to_string());
             }
-            ["peak", at] => return Some(self.devices[index(at)?].peak.to_string()),
             ["open-to", address] => {
                 let (_, span) = self.memory.span_at(address.parse().ok()?)?;
                 let open = (0..).zip(span.access).filter(|&(_, rights)| rights != 0);

@@ -24,7 +24,6 @@ pub(crate) const DEVICES: usize = 2;
 pub(crate) struct Device {
     pub(crate) capacity: u64,
     pub(crate) used: u64,
-    pub(crate) peak: u64,
     /// What earlier tests still hold, which does not count against this one's capacity.
     pub(crate) inherited: u64,
     pub(crate) virtual_memory: bool,

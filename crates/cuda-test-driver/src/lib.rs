@@ -13,7 +13,7 @@
 //! `MILLPOND_CUDA_TEST_SETUP` holds commands, separated by `;`, to run when the driver starts:
 //! `capacity DEVICE BYTES`, `virtual-memory DEVICE 0|1`, `fail CALL|* NTH CODE`, `lose DEVICE`,
 //! `fresh BYTE`, and `longest-copy BYTES`, past which a copy or fill is checked and moves nothing.
-//! Any program sends the same commands, and `violations`, `leaks`, `used DEVICE`, `peak DEVICE` and
+//! Any program sends the same commands, and `violations`, `leaks`, `used DEVICE` and
 //! `open-to ADDRESS`, to
 //! `const char *millpond_test_driver_control(const char *command)`.
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]

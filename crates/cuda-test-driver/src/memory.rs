@@ -3,7 +3,7 @@
 use std::alloc::Layout;
 use std::collections::BTreeMap;
 
-use crate::driver::{DEVICES, Device, Driver, Handle};
+use crate::driver::{DEVICES, Driver, Handle};
 use crate::status::{self, Result, refusal, require, violation};
 
 pub(crate) const GRANULARITY: u64 = 2 << 20;
@@ -123,9 +123,7 @@ impl Driver {
         if size > self.devices[device].free() {
             return Err(refusal(status::OUT_OF_MEMORY));
         }
-        let Device { used, peak, .. } = &mut self.devices[device];
-        *used += size;
-        *peak = (*peak).max(*used);
+        self.devices[device].used += size;
         let handle = self.new_handle();
         let backing = Backing { device, size, users: 0, chunks: BTreeMap::new() };
         self.memory.backings.insert(handle, backing);

@@ -273,6 +273,12 @@ impl Driver {
         }
     }
 
+    pub(crate) fn drain_all(&mut self) {
+        for context in self.contexts.keys().copied().collect::<Vec<_>>() {
+            self.drain(context);
+        }
+    }
+
     /// Answers a query: not ready at first, and never while a held stream is in the way.
     pub(crate) fn poll(&mut self, mark: Mark) -> Result {
         if self.reached(mark) {

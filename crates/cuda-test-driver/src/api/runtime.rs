@@ -153,13 +153,7 @@ impl Driver {
 unsafe fn free_when_idle(address: u64, pinned: bool) -> u32 {
     let drain = |driver: &mut Driver| {
         driver.forbid_unsafe_call()?;
-        driver
-            .contexts
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|c| driver.drain(c));
+        driver.drain_all();
         Ok(())
     };
     // SAFETY: the caller's promise is passed on.
