@@ -27,6 +27,9 @@ def job(kind):
         optimizer.step()
         optimizer.zero_grad()
         loss.item()
+        # NCCL's watchdog holds a collective's tensors until its timer next fires.
+        torch.cuda.synchronize()
+        distributed.group.WORLD._wait_for_pending_works()
         allocated.append(torch.cuda.memory_allocated())
     assert allocated[-1] == allocated[-2] > 0, allocated
     check_driver()
