@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import torch
 from support import ON_GPU, batch, check_driver, mlp, need_two_devices, python
@@ -21,15 +22,17 @@ def job(kind):
         for part in model[0], model[2], model:
             fully_shard(part)
     optimizer, allocated = torch.optim.AdamW(model.parameters()), []
-    for _ in range(6):
+    for step in range(6):
         loss = model(batch()).sum()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         loss.item()
-        # NCCL's watchdog holds a collective's tensors until its timer next fires.
-        torch.cuda.synchronize()
-        distributed.group.WORLD._wait_for_pending_works()
+        if step == 2:
+            # NCCL's watchdog holds DDP's first buckets until its timer fires, and not every
+            # version has a call that waits for it.
+            torch.cuda.synchronize()
+            time.sleep(2)
         allocated.append(torch.cuda.memory_allocated())
     assert allocated[-1] == allocated[-2] > 0, allocated
     check_driver()
