@@ -5,25 +5,30 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use crate::{
-    Backend, Block, CaptureId, Error, ForeignBlock, Request, Result, Snapshot, Stats, Stream,
+    Backend, Block, CaptureId, Error, ForeignBlock, Handler, Keep, Request, Result, Snapshot,
+    Stats, Stream,
 };
 
 /// Hands out blocks of one back end's memory.
 ///
 /// Allocators live in an [`Arc`], whose clones share them. An *adaptor* wraps another allocator
 /// and names it in [`upstream`](Self::upstream); the provided methods then forward there, so an
-/// adaptor writes only those that concern it. `allocate_zeroed` alone does not: it calls the
-/// adaptor's own `allocate`, and fills the block.
+/// adaptor writes only those that concern it. Three do not. `allocate_zeroed` calls the adaptor's
+/// own `allocate`, and fills the block. `shrink` and `fork` are refused, since an adaptor that
+/// keeps track of blocks must see them.
 ///
 /// # Safety
 /// - A block has the size, alignment and stream that were asked, lies in memory of
-///   [`backend`](Self::backend), and overlaps no other live block.
+///   [`backend`](Self::backend), and overlaps no other live block, but for what a
+///   [`fork`](Self::fork) shares.
 /// - Its bytes are not reused, moved or released while it is live, while a capture holds it, or
 ///   while work queued on its streams may touch them.
 /// - A block that the allocator did not make is refused.
 /// - `backend` never changes. `allocate_zeroed` gives zeros, in order on the block's stream.
 ///   `mark_used` leaves the stream [noted](Block::note_stream) in the block. `grow` keeps the
 ///   block's place and bytes, never shrinks it, and on success leaves it the size asked.
+///   `shrink` keeps its place and its first bytes.
+/// - Only a [`pause`](Self::pause) takes the memory from under a live block.
 pub unsafe trait Allocator: Any + Debug + Send + Sync {
     /// The back end whose memory this hands out.
     fn backend(&self) -> &Arc<dyn Backend>;
@@ -82,6 +87,24 @@ pub unsafe trait Allocator: Any + Debug + Send + Sync {
         forward(self.upstream(), "growing in place")?.grow(block, size)
     }
 
+    /// Makes a growable block `size` bytes long. The whole pages past that may then serve others,
+    /// once the work that is queued on them has finished. On any error the block is unchanged.
+    fn shrink(&self, _block: &mut Block, _size: u64) -> Result<()> {
+        Err(unsupported("shrinking in place"))
+    }
+
+    /// Takes a growable block that starts with the same pages as `from`: the whole ones among its
+    /// first `request.size` bytes. Its size tells how many bytes those are, and its stream is that
+    /// of `from`. If there is nothing that it can share, this fails with [`Error::Unsupported`].
+    ///
+    /// Either block, once shrunk into those pages, can no longer grow.
+    ///
+    /// # Safety
+    /// Nothing writes those bytes again, through either block.
+    unsafe fn fork(&self, _from: &Block, _request: &Request, _max_size: u64) -> Result<Block> {
+        Err(unsupported("forks"))
+    }
+
     /// Gives all idle memory back to the system, waiting for queued work as needed, and returns
     /// how many bytes that was. While frozen or capturing, nothing is given back.
     fn trim(&self) -> Result<u64> {
@@ -91,6 +114,11 @@ pub unsafe trait Allocator: Any + Debug + Send + Sync {
     /// Bounds reserved bytes. Lowering it releases what can be released.
     fn set_limit(&self, limit: Option<u64>) -> Result<()> {
         forward(self.upstream(), "a limit")?.set_limit(limit)
+    }
+
+    /// Replaces the out-of-memory handler. `Pool::on_out_of_memory` is the way to call this.
+    fn set_handler(&self, handler: Option<Handler>) -> Result<()> {
+        forward(self.upstream(), "a handler")?.set_handler(handler)
     }
 
     /// Bounds the bytes kept in whole idle regions or pages; the oldest go first.
@@ -127,6 +155,34 @@ pub unsafe trait Allocator: Any + Debug + Send + Sync {
     /// Whether allocation is frozen.
     fn is_frozen(&self) -> bool {
         self.upstream().is_some_and(Allocator::is_frozen)
+    }
+
+    /// Waits for the whole device, and gives all the pool's memory back. Its addresses stay.
+    ///
+    /// Until [`resume`](Self::resume), allocation and every use of its storage fail with
+    /// [`Error::Paused`]. Blocks may be freed. A pool that is paused already stays so, and drops
+    /// its copy if told to keep nothing.
+    ///
+    /// After an error no byte is lost, and the pool runs on. Only if undoing the pause fails too is
+    /// it left paused, as its stats then say; either call may come next.
+    ///
+    /// # Safety
+    /// No other thread uses its blocks' bytes during the call. No slice of them that was taken before
+    /// is used again, and no pointer, graph or kernel argument before the resume.
+    unsafe fn pause(&self, keep: Keep) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { forward(self.upstream(), "pausing")?.pause(keep) }
+    }
+
+    /// Puts memory behind a paused pool's blocks again, with their bytes or with zeros, and waits
+    /// for that. After an error, such as a lack of room, the pool is still paused and its copy whole.
+    fn resume(&self) -> Result<()> {
+        self.upstream().map_or(Ok(()), Allocator::resume)
+    }
+
+    /// Whether it is paused.
+    fn is_paused(&self) -> bool {
+        self.upstream().is_some_and(Allocator::is_paused)
     }
 
     /// Opens a capture's scope on `stream`. [`Capture`](crate::Capture) is the way to call this.
@@ -187,7 +243,11 @@ pub unsafe trait Allocator: Any + Debug + Send + Sync {
 }
 
 fn forward<'a>(upstream: Option<&'a dyn Allocator>, what: &str) -> Result<&'a dyn Allocator> {
-    upstream.ok_or_else(|| Error::Unsupported(format!("this allocator does not offer {what}")))
+    upstream.ok_or_else(|| unsupported(what))
+}
+
+fn unsupported(what: &str) -> Error {
+    Error::Unsupported(format!("this allocator does not offer {what}"))
 }
 
 /// Anything that holds an allocator: an `Arc` of one, or a `Pool`.

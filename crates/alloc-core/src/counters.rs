@@ -41,12 +41,18 @@ impl Counters {
         self.peak_live = self.peak_live.max(self.live);
     }
 
+    /// A live block shrank by `size` bytes, and by `padded` after rounding.
+    #[inline]
+    pub fn shrunk(&mut self, size: u64, padded: u64) {
+        self.live -= size as i64;
+        self.used -= padded as i64;
+    }
+
     /// A block was given back.
     #[inline]
     pub fn freed(&mut self, size: u64, padded: u64) {
         self.frees += 1;
-        self.live -= size as i64;
-        self.used -= padded as i64;
+        self.shrunk(size, padded);
     }
 
     /// Moves here the allocations and frees that `part` has counted, as for one thread.

@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::budget::{Account, Member};
 use crate::deferred::{Deferred, Destination, Free};
 use crate::unwind::{contain, finally};
-use crate::usage::Usage;
 use crate::{
     Allocator, Backend, Block, CaptureId, Counters, Error, Extent, ExtentState, ForeignBlock,
-    Label, OutOfMemory, Owner, Region, Request, Result, Snapshot, Stats, Stream, ToBackend, events,
-    lock,
+    Handler, Label, OutOfMemory, Owner, Region, Request, Result, Snapshot, Stats, Stream,
+    ToBackend, events, lock,
 };
 
 /// Asks the device for every block, and gives each back when it is freed.
@@ -24,7 +24,7 @@ use crate::{
 pub struct Direct {
     backend: Arc<dyn Backend>,
     owner: Owner,
-    usage: Usage,
+    account: Account,
     deferred: Deferred<Region>,
     /// Taken before the locks of the two above, and never held across a device call.
     state: Mutex<State>,
@@ -68,9 +68,15 @@ struct Live {
 impl Direct {
     /// An allocator over `backend`, with no limit.
     pub fn new(backend: impl ToBackend) -> Arc<Self> {
+        Self::with_account(backend, Account::default())
+    }
+
+    /// Likewise, for a pool's builder.
+    #[doc(hidden)]
+    pub fn with_account(backend: impl ToBackend, account: Account) -> Arc<Self> {
         let (backend, owner) = (backend.to_backend(), Owner::unique());
-        let (usage, deferred, state, releasing) = Default::default();
-        Arc::new(Self { backend, owner, usage, deferred, state, releasing })
+        let (deferred, state, releasing) = Default::default();
+        Account::enrol(Arc::new(Self { backend, owner, account, deferred, state, releasing }))
     }
 
     fn serve(&self, request: &Request) -> Result<Block> {
@@ -84,9 +90,13 @@ impl Direct {
         } else if request.address.is_some() {
             return Err(Error::Unsupported("the direct pool reuses no graph's scratch".into()));
         }
-        let Some(region) = self.acquire(padded, align)?.map(Arc::new) else {
-            return Err(self.out_of_memory(request.size).into());
-        };
+        self.account.before_growing();
+        let region = Arc::new(self.account.persist(
+            (self, padded),
+            || padded > self.account.usage().limit().unwrap_or(u64::MAX).min(facts.total),
+            || self.out_of_memory(request.size),
+            || self.acquire(padded, align),
+        )?);
         let mut state = lock(&self.state);
         let token = state.unused.pop().unwrap_or_else(|| {
             state.live.push(None);
@@ -113,15 +123,15 @@ impl Direct {
                 self.deferred.poll(&*self.backend)?;
                 self.release_ready();
             }
-            let (released, leaving) = (self.usage.released(), self.deferred.leaving());
-            match self.usage.acquire(&*self.backend, size, align) {
+            let (released, leaving) = (self.account.usage().released(), self.deferred.leaving());
+            match self.account.usage().acquire(&*self.backend, size, align) {
                 Err(Error::DeviceFull(_)) => {}
                 result => return result.map(Some),
             }
             if self.deferred.wait_for_bytes(&*self.backend, size)? {
                 continue;
             }
-            let unchanged = || self.usage.released() == released;
+            let unchanged = || self.account.usage().released() == released;
             while self.releasing.load(SeqCst) > 0 && !RELEASING.get() && unchanged() {
                 std::thread::sleep(Duration::from_micros(50));
             }
@@ -136,8 +146,6 @@ impl Direct {
         let state = lock(&self.state);
         let live = state.live.iter().flatten();
         report.note_labels(live.filter_map(|live| Some((live.label.as_ref()?, live.size))));
-        drop(state);
-        events::out_of_memory(&report);
         report
     }
 
@@ -152,7 +160,7 @@ impl Direct {
         while let Some(region) = self.deferred.pop(Destination::Device) {
             bytes += region.size();
             // SAFETY: its block was freed, no capture holds it, and its fences have passed.
-            unsafe { self.usage.release(&*self.backend, region) };
+            unsafe { self.account.usage().release(&*self.backend, region) };
         }
         bytes
     }
@@ -212,7 +220,7 @@ unsafe impl Allocator for Direct {
                 |answer| match answer {
                     Some(Ok(None)) if self.deferred.can_release() => {
                         // SAFETY: its block was freed, and no work or capture can touch it.
-                        unsafe { self.usage.release(&*self.backend, region) };
+                        unsafe { self.account.usage().release(&*self.backend, region) };
                         released = true;
                     }
                     Some(Ok(fence)) => queue(region, Vec::new(), Vec::from_iter(*fence)),
@@ -232,9 +240,10 @@ unsafe impl Allocator for Direct {
     fn stats(&self) -> Stats {
         let state = lock(&self.state);
         let mut stats = state.counters.stats();
-        self.usage.report(&mut stats);
+        self.account.usage().report(&mut stats);
         self.deferred.report(&mut stats);
-        stats.with_rest_cached()
+        drop(state);
+        Stats { tag: self.account.tag(), ..stats.with_rest_cached() }
     }
 
     fn mark_used(&self, block: &Block, stream: Stream) -> Result<()> {
@@ -252,14 +261,16 @@ unsafe impl Allocator for Direct {
     }
 
     fn set_limit(&self, limit: Option<u64>) -> Result<()> {
-        self.usage.set_limit(limit);
-        loop {
-            self.collect(|_| false)?;
-            let excess = self.usage.over_limit();
-            if excess == 0 || !self.deferred.wait_for_bytes(&*self.backend, excess)? {
-                return Ok(());
-            }
+        if let Some(budget) = self.account.led_budget() {
+            return budget.set_limit(limit);
         }
+        self.account.usage().set_limit(limit);
+        self.apply_limit()
+    }
+
+    fn set_handler(&self, handler: Option<Handler>) -> Result<()> {
+        self.account.set_handler(handler);
+        Ok(())
     }
 
     fn reset(&self) -> Result<()> {
@@ -269,13 +280,13 @@ unsafe impl Allocator for Direct {
         }
         self.trim()?;
         lock(&self.state).counters.reset();
-        self.usage.reset_counters();
+        self.account.usage().reset_counters();
         Ok(())
     }
 
     fn reset_peaks(&self) {
         lock(&self.state).counters.reset_peak();
-        self.usage.reset_peak();
+        self.account.usage().reset_peak();
     }
 
     fn freeze(&self) -> Result<()> {
@@ -326,6 +337,26 @@ unsafe impl Allocator for Direct {
         self.deferred
             .for_each(|free, state| add(&free.item, state, None, free.captures.first().copied()));
         Ok(Snapshot { regions: regions.into_values().collect() })
+    }
+}
+
+impl Member for Direct {
+    fn account(&self) -> &Account {
+        &self.account
+    }
+
+    fn apply_limit(&self) -> Result<()> {
+        loop {
+            self.collect(|_| false)?;
+            let excess = self.account.usage().over_limit();
+            if excess == 0 || !self.deferred.wait_for_bytes(&*self.backend, excess)? {
+                return Ok(());
+            }
+        }
+    }
+
+    fn give_way(&self, _: u64) -> Result<()> {
+        self.trim().map(drop)
     }
 }
 

@@ -45,6 +45,9 @@ pub enum Error {
     /// The allocator is frozen.
     #[error("the allocator is frozen; unfreeze it to allocate")]
     Frozen,
+    /// The pool is paused, so its blocks have no memory.
+    #[error("the pool is paused; resume it first")]
+    Paused,
     /// Blocks are still live.
     #[error("{active} blocks are still in use; free them, and drop any capture, first")]
     Busy {
@@ -81,8 +84,10 @@ pub enum Error {
     /// Storage cannot be written while other handles share it.
     #[error("the storage is shared; drop its clones and views, or copy it with `make_mut`")]
     Shared,
-    /// The memory's owner forbids writes.
-    #[error("the storage is read-only; copy it with `make_mut` to write")]
+    /// The memory's owner forbids writes, or a fork has shared the bytes.
+    #[error(
+        "the storage is read-only, or a fork shares these elements; copy it with `make_mut` to write"
+    )]
     ReadOnly,
     /// An argument or a setting makes no sense.
     #[error("{0}")]
@@ -109,6 +114,10 @@ pub struct OutOfMemory {
     pub largest_free: u64,
     /// The label with the most live bytes, and those bytes.
     pub largest_label: Option<(Label, u64)>,
+    /// The stats of the other pools of its [`Budget`](crate::Budget).
+    pub others: Vec<Stats>,
+    /// Set if a handler was still asking for retries: how many in a row had freed nothing.
+    pub gave_up_after: Option<u32>,
 }
 
 impl OutOfMemory {
@@ -122,7 +131,9 @@ impl OutOfMemory {
 
     /// A report with no free range and no label.
     pub fn new(device: impl Into<String>, size: u64, stats: Stats) -> Self {
-        Self { device: device.into(), size, stats, largest_free: 0, largest_label: None }
+        let (largest_free, largest_label, others, gave_up_after) = Default::default();
+        let device = device.into();
+        Self { device, size, stats, largest_free, largest_label, others, gave_up_after }
     }
 }
 
@@ -135,10 +146,14 @@ impl From<OutOfMemory> for Error {
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let stats = &self.stats;
-        write!(f, "out of memory on {}: asked for {}", self.device, Bytes(self.size))?;
+        write!(f, "out of memory on {}", self.device)?;
+        stats.tag.as_ref().map_or(Ok(()), |tag| write!(f, " in {tag:?}"))?;
+        let purpose = if stats.paused.is_some() { " to resume," } else { "" };
+        write!(f, ": asked for {}{purpose}", Bytes(self.size))?;
+        let reserved = self.others.iter().fold(stats.reserved, |sum, other| sum + other.reserved);
         match stats.limit {
             Some(limit) => write!(f, " under a limit of {}", Bytes(limit))?,
-            None => write!(f, " with {} reserved and no more to be had", Bytes(stats.reserved))?,
+            None => write!(f, " with {} reserved and no more to be had", Bytes(reserved))?,
         }
         write!(f, "\n  {}; largest free range {}", stats.breakdown(), Bytes(self.largest_free))?;
         if let Some((label, bytes)) = &self.largest_label {
@@ -146,6 +161,11 @@ impl fmt::Display for OutOfMemory {
         }
         if stats.paging == PagingMode::Stitch && stats.cached >= self.size {
             write!(f, "\n  live blocks pin the handles of the cached bytes; try paging=move")?;
+        }
+        self.others.iter().try_for_each(|other| write!(f, "\n  beside {}", other.summary()))?;
+        if let Some(retries) = self.gave_up_after {
+            write!(f, "\n  gave up after {retries} retries that freed nothing; a handler must ")?;
+            write!(f, "return false when it has no more to free")?;
         }
         Ok(())
     }

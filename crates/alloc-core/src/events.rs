@@ -40,7 +40,7 @@ pub fn evicted(device: &str, bytes: u64) {
 }
 
 /// A request found no room.
-pub fn out_of_memory(report: &OutOfMemory) {
+pub(crate) fn out_of_memory(report: &OutOfMemory) {
     let (device, reserved) = (&*report.device, report.stats.reserved);
     event!(WARN, "out of memory", device = device, size = report.size, reserved = reserved);
 }

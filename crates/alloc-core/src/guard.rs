@@ -71,6 +71,11 @@ impl AllocGuard {
         self.allocator.grow(&mut self.block, size)
     }
 
+    /// Shrinks it, as [`Allocator::shrink`] does.
+    pub fn shrink(&mut self, size: u64) -> Result<()> {
+        self.allocator.shrink(&mut self.block, size)
+    }
+
     /// Hands over the block without freeing it.
     pub fn release(self) -> Block {
         let mut guard = ManuallyDrop::new(self);

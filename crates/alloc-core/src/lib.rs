@@ -24,6 +24,7 @@ mod address_table;
 mod allocator;
 mod backend;
 mod block;
+mod budget;
 mod bytes;
 mod capture;
 #[cfg(feature = "conformance")]
@@ -59,6 +60,7 @@ pub use address_table::AddressTable;
 pub use allocator::{Allocator, ToAllocator};
 pub use backend::{Backend, ToBackend};
 pub use block::{Block, Owner};
+pub use budget::{Budget, Handler};
 pub use bytes::Bytes;
 pub use capture::{Capture, CaptureId, GraphGroup};
 pub use counters::Counters;
@@ -69,26 +71,27 @@ pub use error::{Error, ForeignBlock, OutOfMemory, Result};
 pub use facts::{Facts, MemoryKind, Reuse};
 pub use guard::AllocGuard;
 pub use null::NullDevice;
-pub use region::{Location, Region};
+pub use region::{Loan, Location, Region};
 pub use request::{Label, Request};
 pub use snapshot::{Extent, ExtentState, RegionMap, Snapshot};
 pub use span::{Span, SpanMut};
 pub use stats::{PlanExit, Stats};
 pub use stream::{Fence, Stream};
-pub use vm::{Handle, Paging, PagingMode};
+pub use vm::{Handle, Keep, Paging, PagingMode, Pausing};
 
 /// What millpond's own crates share. It is no part of the API.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::budget::{Account, Member, Patience};
     pub use crate::deferred::{Deferred, Destination, Free};
-    pub use crate::sync::{Bookkeeping, Locked, lock, unpoisoned};
+    pub use crate::sync::{Bookkeeping, Locked, lock, this_thread, unpoisoned};
     pub use crate::unwind::{contain, finally};
     pub use crate::usage::Usage;
-    pub use crate::vm::PageTable;
+    pub use crate::vm::{PageTable, Run, Sleep, Sleeper, pausing};
 
     /// The `tracing` events of allocators.
     pub mod events {
-        pub use crate::events::{allocated, evicted, freed, out_of_memory};
+        pub use crate::events::{allocated, evicted, freed};
     }
 }
 

@@ -3,7 +3,9 @@
 use std::any::Any;
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use crate::{Error, Result};
 
 /// One native allocation or reserved address range of a back end.
 ///
@@ -14,11 +16,13 @@ pub struct Region {
     address: u64,
     host: Option<NonNull<u8>>,
     native: Box<dyn Any + Send + Sync>,
+    is_paused: AtomicBool,
+    loans: AtomicU64,
 }
 
 // SAFETY: the host pointer is only stored here; whoever dereferences it answers for that access.
 unsafe impl Send for Region {}
-// SAFETY: as above, and no method mutates through `&self`.
+// SAFETY: as above, and only atomics change through `&self`.
 unsafe impl Sync for Region {}
 
 impl Region {
@@ -26,7 +30,8 @@ impl Region {
     pub fn new(size: u64, native: impl Any + Send + Sync) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Ordering::Relaxed);
-        Self { id, size, address: 0, host: None, native: Box::new(native) }
+        let (is_paused, loans) = Default::default();
+        Self { id, size, address: 0, host: None, native: Box::new(native), is_paused, loans }
     }
 
     /// Sets the address of the first byte, as the device's kernels see it.
@@ -87,6 +92,64 @@ impl Region {
     #[inline]
     pub fn at(&self, offset: u64) -> Location<'_> {
         Location { region: self, offset }
+    }
+}
+
+/// A region knows of a pause itself, so that a span sees one through any adaptor, with no call.
+impl Region {
+    /// Fails with [`Error::Paused`] while its pool has no memory behind it.
+    #[inline]
+    pub fn check_unpaused(&self) -> Result<()> {
+        if self.is_paused.load(Ordering::SeqCst) { Err(Error::Paused) } else { Ok(()) }
+    }
+
+    /// Starts or ends a pause, and returns how many [loans](Loan) are out. It is for its pool alone.
+    ///
+    /// # Safety
+    /// At the end of a pause, all its live blocks have their memory.
+    #[doc(hidden)]
+    pub unsafe fn set_paused(&self, is_paused: bool) -> u64 {
+        self.is_paused.store(is_paused, Ordering::SeqCst);
+        self.loans.load(Ordering::SeqCst)
+    }
+}
+
+/// Keeps a block's pool from pausing, for a holder that reaches the bytes where it cannot fail.
+#[derive(Debug)]
+pub struct Loan(Option<NonNull<Region>>);
+
+// SAFETY: the pointer stands for a `&Region`, which is `Send`.
+unsafe impl Send for Loan {}
+// SAFETY: as above, and it is `Sync`.
+unsafe impl Sync for Loan {}
+
+impl Loan {
+    /// Fails with [`Error::Paused`] if the pool is paused already.
+    ///
+    /// # Safety
+    /// `at` is in a live block, or is `None` for an empty one. The loan is dropped before the
+    /// block is freed, or never.
+    pub unsafe fn new(at: Option<Location<'_>>) -> Result<Self> {
+        // A pause sets its flag and then counts loans, so one of the two sees the other.
+        at.inspect(|at| _ = at.region.loans.fetch_add(1, Ordering::SeqCst));
+        let loan = Self(at.map(|at| NonNull::from(at.region)));
+        at.map_or(Ok(()), |at| at.region.check_unpaused()).map(|()| loan)
+    }
+
+    /// Takes up a loan again that was forgotten, so that it can be dropped.
+    ///
+    /// # Safety
+    /// It was made for this place, and is taken up once.
+    pub unsafe fn recover(at: Option<Location<'_>>) -> Self {
+        Self(at.map(|at| NonNull::from(at.region)))
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        // SAFETY: a region outlives its blocks.
+        self.0
+            .inspect(|region| _ = unsafe { region.as_ref() }.loans.fetch_sub(1, Ordering::SeqCst));
     }
 }
 

@@ -28,9 +28,11 @@ impl<'a> Span<'a> {
         Self { allocator, block, start: 0, len: block.size() }
     }
 
-    /// Narrows it to `len` bytes from `start`.
+    /// Narrows it to `len` bytes from `start`. Like all that touches them, this fails while their
+    /// pool is paused.
     #[inline]
     pub fn slice(self, start: u64, len: u64) -> Result<Self> {
+        self.check_unpaused()?;
         match start.checked_add(len) {
             Some(end) if end <= self.len => Ok(Self { start: self.start + start, len, ..self }),
             _ => Err(Error::OutOfBounds { start, len, bound: self.len }),
@@ -86,7 +88,7 @@ impl<'a> Span<'a> {
     /// Prepares for work on `stream` that reads these bytes: marks the stream as a user, and
     /// orders it after the block's last write.
     pub fn read_on(&self, stream: Stream) -> Result<()> {
-        self.allocator.mark_used(self.block, stream)?;
+        self.mark_used(stream)?;
         if self.block.is_unmarked() || self.is_empty() {
             return Ok(());
         }
@@ -106,6 +108,7 @@ impl<'a> Span<'a> {
 
     /// Blocks until every stream that used the block has finished its work.
     pub fn synchronize(&self) -> Result<()> {
+        self.check_unpaused()?;
         self.streams().try_for_each(|stream| self.backend().synchronize(stream))
     }
 
@@ -133,6 +136,15 @@ impl<'a> Span<'a> {
         Ok(start)
     }
 
+    #[inline]
+    fn check_unpaused(&self) -> Result<()> {
+        self.block.location().map_or(Ok(()), |at| at.region.check_unpaused())
+    }
+
+    fn mark_used(&self, stream: Stream) -> Result<()> {
+        self.check_unpaused().and_then(|()| self.allocator.mark_used(self.block, stream))
+    }
+
     /// Its first byte, unless it has none.
     fn bytes(&self) -> Option<Location<'a>> {
         self.location().filter(|_| self.len != 0)
@@ -149,7 +161,7 @@ impl<'a> Span<'a> {
 
     /// Marks `stream` as a user, and orders it after all the others.
     fn join(&self, stream: Stream) -> Result<()> {
-        self.allocator.mark_used(self.block, stream)?;
+        self.mark_used(stream)?;
         if self.block.is_unmarked() {
             return Ok(());
         }
@@ -218,7 +230,7 @@ impl<'a> SpanMut<'a> {
         };
         // An empty span writes nothing, so it must not take the place of the real writer.
         if follows_itself || self.is_empty() {
-            self.allocator.mark_used(self.block, stream)
+            self.mark_used(stream)
         } else {
             self.join_to_write(stream)
         }
@@ -246,6 +258,7 @@ impl<'a> SpanMut<'a> {
         same_length(self.len, source.len)?;
         let (Some(from), Some(to)) = (source.bytes(), self.bytes()) else { return Ok(()) };
         if !ptr::addr_eq(Arc::as_ptr(self.backend()), Arc::as_ptr(source.backend())) {
+            source.check_unpaused()?;
             self.join_to_write(self.stream())?;
             // SAFETY: as in `write`.
             let copied = unsafe { self.backend().copy_from_peer(source, to, self.stream()) }?;

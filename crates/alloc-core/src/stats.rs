@@ -50,7 +50,7 @@ pub struct Stats {
     pub planned: u64,
     /// Why the plan was last left, or dropped with no other to take its place.
     pub plan_exit: Option<PlanExit>,
-    /// The bound on `reserved`.
+    /// The bound on `reserved`: the pool's own, or its budget's if that is lower.
     pub limit: Option<u64>,
     /// The bound on whole idle regions or pages.
     pub max_cached: Option<u64>,
@@ -58,6 +58,12 @@ pub struct Stats {
     pub paging: PagingMode,
     /// What the driver answered, if the pool takes whole regions because it refused paging.
     pub paging_refused: Option<String>,
+    /// The pool's name in its budget.
+    pub tag: Option<String>,
+    /// While the pool is paused, the bytes that a resume would reserve. They are in no other column.
+    pub paused: Option<u64>,
+    /// Bytes of host memory that hold a paused pool's contents, or are kept for its next pause.
+    pub host: u64,
 }
 
 /// Why a planned pool went back to best fit.
@@ -117,6 +123,17 @@ impl Stats {
         Self { cached: self.reserved.saturating_sub(others), ..self }
     }
 
+    /// One line, for a list of a budget's pools.
+    pub(crate) fn summary(&self) -> String {
+        let name = self.tag.as_ref().map_or("the untagged pool".into(), |tag| format!("{tag:?}"));
+        match self.paused {
+            Some(bytes) => {
+                format!("{name}: {} paused, {} on the host", Bytes(bytes), Bytes(self.host))
+            }
+            None => format!("{name}: reserved {}, live {}", Bytes(self.reserved), Bytes(self.live)),
+        }
+    }
+
     pub(crate) fn breakdown(&self) -> String {
         format!(
             "live {} in {} {}, padding {}, pending {}, held {}, cached {}",
@@ -133,6 +150,11 @@ impl Stats {
 
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.tag.as_ref().map_or(Ok(()), |tag| write!(f, "{tag:?}: "))?;
+        self.paused.map_or(Ok(()), |bytes| write!(f, "{} paused, ", Bytes(bytes)))?;
+        if self.host > 0 {
+            write!(f, "{} on the host, ", Bytes(self.host))?;
+        }
         write!(f, "reserved {}", Bytes(self.reserved))?;
         if let Some(limit) = self.limit {
             write!(f, " under a limit of {}", Bytes(limit))?;

@@ -41,6 +41,12 @@ impl Drop for Bookkeeping {
     }
 }
 
+/// A number, never zero, that no other running thread has. It works while a thread is ending.
+#[inline]
+pub fn this_thread() -> usize {
+    DEPTH.with(|place| std::ptr::from_ref(place).addr())
+}
+
 /// A held mutex.
 #[derive(Debug)]
 pub struct Locked<'a, T> {

@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::NonNull;
 
-use millpond_alloc_core::{AddressTable, Block, Error, MemoryKind, Request, Result, Reuse};
+use millpond_alloc_core::{AddressTable, Block, Error, Loan, MemoryKind, Request, Result, Reuse};
 use millpond_alloc_pool::Pool;
 
 /// What a new block must hold.
@@ -47,7 +47,11 @@ impl ByPointer {
 
     /// Frees the block at `pointer`, and says whether there was one.
     pub(crate) fn free(&self, pointer: *mut u8) -> bool {
-        self.blocks.remove(pointer.addr() as u64).map(|block| self.give_back(block)).is_some()
+        let Some(block) = self.blocks.remove(pointer.addr() as u64) else { return false };
+        // SAFETY: `keep` forgot a loan for each block in the table.
+        drop(unsafe { Loan::recover(block.location()) });
+        self.give_back(block);
+        true
     }
 
     /// Says whether the block at `pointer` now suits `size` bytes; `None` if there is no such block.
@@ -67,7 +71,13 @@ impl ByPointer {
 
     fn keep(&self, block: Block) -> Option<NonNull<u8>> {
         let pointer = block.host().filter(|host| block.address() == Some(host.addr().get() as u64));
-        let kept = if pointer.is_some() { self.blocks.insert(block) } else { Err(block) };
+        // SAFETY: the loan is dropped before the block is given back, here or in `free`.
+        let kept = match unsafe { Loan::new(block.location()) } {
+            Ok(loan) if pointer.is_some() => {
+                self.blocks.insert(block).map(|_| std::mem::forget(loan))
+            }
+            _ => Err(block),
+        };
         kept.map_err(|block| self.give_back(block)).ok().and(pointer)
     }
 

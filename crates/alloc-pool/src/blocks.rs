@@ -13,8 +13,8 @@ pub(crate) mod flag {
     pub(crate) const LONG_LIVED: u64 = 1 << 33;
     pub(super) const GROWABLE: u64 = 1 << 34;
     pub(crate) const MADE_IN_CAPTURE: u64 = 1 << 35;
-    /// Of another size class than plain blocks of its size, so no thread's cache may take it.
-    pub(crate) const OVER_ALIGNED: u64 = 1 << 36;
+    /// Its piece does not follow from its size, so no thread's cache may take it.
+    pub(crate) const ODD_SIZE: u64 = 1 << 36;
     pub(crate) const ANY: u64 = !(u32::MAX as u64);
 }
 
@@ -90,7 +90,6 @@ impl Blocks {
     /// Likewise for a growable block, which starts with no bytes.
     pub(crate) fn hand_out_growable(&mut self, range: RegionIndex, stream: Stream) -> Block {
         self.counters.allocated(0, 0);
-        self.counters.misses += 1;
         self.make(range, 0, 0, stream, u64::from(range) | flag::GROWABLE)
     }
 
@@ -145,18 +144,29 @@ impl Blocks {
         }
     }
 
-    /// Counts a live block as having grown by `more` bytes, and by `padded` after rounding.
-    pub(crate) fn grown(&mut self, token: u64, more: u64, padded: u64) {
-        self.counters.grown(more, padded);
-        self.labels.entry(token).and_modify(|(_, size)| *size += more);
+    /// Counts a live block as having changed its size, given live bytes, and those with their
+    /// padding, before and after.
+    pub(crate) fn resized(&mut self, block: &Block, old: (u64, u64), new: (u64, u64)) {
+        self.counters.shrunk(old.0.saturating_sub(new.0), old.1.saturating_sub(new.1));
+        self.counters.grown(new.0.saturating_sub(old.0), new.1.saturating_sub(old.1));
+        if let Some((_, size)) =
+            block.token(self.owner).and_then(|token| self.labels.get_mut(&token))
+        {
+            *size = (*size + new.0).saturating_sub(old.0);
+        }
     }
 
     /// Counts any block as freed. It took up `padded` bytes.
-    pub(crate) fn take_back(&mut self, block: Block, token: u64, padded: u64) {
-        self.counters.freed(block.size(), padded);
+    pub(crate) fn count_free(&mut self, token: u64, size: u64, padded: u64) {
+        self.counters.freed(size, padded);
         if token & flag::LABELLED != 0 {
             self.labels.remove(&token);
         }
+    }
+
+    /// Likewise, and keeps its header if it can.
+    pub(crate) fn take_back(&mut self, block: Block, token: u64, padded: u64) {
+        self.count_free(token, block.size(), padded);
         if block.is_unmarked() {
             self.keep_header(block);
         }
@@ -168,8 +178,8 @@ impl Blocks {
     }
 }
 
-/// The token and offset of a block that may try to grow to `size`, unless it is empty and stays so.
-pub(crate) fn check_growth(block: &Block, owner: Owner, size: u64) -> Result<Option<(u64, u64)>> {
+/// The token of a block that may try to grow to `size`, unless it is empty and stays so.
+pub(crate) fn check_growth(block: &Block, owner: Owner, size: u64) -> Result<Option<u64>> {
     if size < block.size() {
         return Err(Error::Invalid(format!(
             "a block of {} bytes cannot grow to {size}",
@@ -182,9 +192,8 @@ pub(crate) fn check_growth(block: &Block, owner: Owner, size: u64) -> Result<Opt
     let (token, bound) =
         (block.token(owner).ok_or(Error::ForeignBlock)?, at.region.size() - at.offset);
     match Backing::of(token) {
-        _ if size <= bound => Ok(Some((token, at.offset))),
-        Backing::Growable(_) => Err(Error::OutOfBounds { start: 0, len: size, bound }),
-        Backing::Piece(_) => Err(no_space_after()),
+        Backing::Piece(_) if size > bound => Err(no_space_after()),
+        _ => Ok(Some(token)),
     }
 }
 
@@ -208,7 +217,7 @@ mod tests {
             blocks.hand_out(Piece { slot: 7, region: 3, offset: 512, size: 256 }, &request, 0);
         blocks.label(&mut block, &request);
         let token = block.token(owner).unwrap();
-        blocks.grown(token, 50, 0);
+        blocks.resized(&block, (100, 0), (150, 0));
         let labels: Vec<_> =
             blocks.labels().map(|(at, label, size)| (at, &**label, size)).collect();
         assert_eq!(labels, [(Backing::Piece(7), "keys", 150)]);

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use millpond_alloc_core::{Backend, Direct, Error, OutOfMemory, Owner, PagingMode, Result};
+use millpond_alloc_core::internal::Account;
+use millpond_alloc_core::{
+    Backend, Budget, Direct, Error, Handler, OutOfMemory, Owner, PagingMode, Result,
+};
 #[cfg(feature = "plan")]
 use millpond_alloc_plan::Plan;
 
 use crate::engine::Engine;
 use crate::fork::Generation;
-use crate::handler::Handler;
+use crate::front::Front;
 use crate::placement::{BestFit, Classifier, Rounding, SizeClasses};
 #[cfg(feature = "plan")]
 use crate::planner::Planner;
@@ -25,6 +28,9 @@ pub struct PoolBuilder {
     limit: Option<u64>,
     max_cached: Option<u64>,
     handler: Option<Handler>,
+    budget: Option<Budget>,
+    leads: bool,
+    tag: Option<String>,
     paging: Option<PagingMode>,
     granularity: Option<u64>,
     steps: Option<u32>,
@@ -42,6 +48,9 @@ impl PoolBuilder {
             limit: None,
             max_cached: None,
             handler: None,
+            budget: None,
+            leads: false,
+            tag: None,
             paging: None,
             granularity: None,
             steps: None,
@@ -64,6 +73,25 @@ impl PoolBuilder {
         self
     }
 
+    /// Puts the pool in a budget, whose limit then holds beside its own.
+    pub fn budget(mut self, budget: &Budget) -> Self {
+        self.budget = Some(budget.clone());
+        self
+    }
+
+    /// Makes the pool's limit that of its budget, as a device's default pool's is.
+    #[doc(hidden)]
+    pub fn leading(mut self) -> Self {
+        self.leads = true;
+        self
+    }
+
+    /// Names the pool in stats and errors.
+    pub fn tag(mut self, name: impl Into<String>) -> Self {
+        self.tag = Some(name.into());
+        self
+    }
+
     /// Bounds the bytes kept in whole idle regions or pages; the oldest go first. The default is
     /// 256 MiB for [`Policy::Bucket`], 1 GiB for [`Policy::Pow2`], and otherwise no bound.
     pub fn max_cached(mut self, bytes: u64) -> Self {
@@ -71,8 +99,8 @@ impl PoolBuilder {
         self
     }
 
-    /// Calls `handler` when the pool has tried everything else. If it returns `true`, having
-    /// freed something, the request is tried again.
+    /// Calls `handler` when the pool, or another of its budget, has tried everything else. For as
+    /// long as it returns `true`, the request is tried again.
     ///
     /// It runs on the thread that asked, under no lock, and may use the pool. A panic in it counts
     /// as `false`. A handler that owns a clone of its pool keeps that pool alive for ever.
@@ -147,12 +175,15 @@ impl PoolBuilder {
             generation: Generation::of(&facts),
             facts,
             owner: Owner::unique(),
-            handler: self.handler,
+            account: Account::new(self.tag, self.budget, self.leads),
             paging,
             evict_at_limit: self.evict_at_limit.unwrap_or(true),
         };
         let (pool, default_cache) = match policy {
-            Policy::Direct => (Pool::from_allocator(Direct::new(settings.backend)), None),
+            Policy::Direct => (
+                Pool::from_allocator(Direct::with_account(settings.backend, settings.account)),
+                None,
+            ),
             Policy::Bucket => {
                 let rounding = Rounding::bucket(self.granularity.unwrap_or(64))?;
                 (size_classes(settings, rounding, self.max_blocks.unwrap_or(64)), Some(256 << 20))
@@ -162,15 +193,14 @@ impl PoolBuilder {
                 let max_blocks = self.max_blocks.unwrap_or(usize::MAX);
                 (size_classes(settings, Rounding::pow2(steps)?, max_blocks), Some(1 << 30))
             }
-            Policy::BestFit => {
-                (Pool::from_allocator(Arc::new(Engine::new(settings, fit, ()))), None)
-            }
+            Policy::BestFit => (pool_of(Engine::new(settings, fit, ())), None),
             #[cfg(feature = "plan")]
             Policy::Planned => {
                 let engine = Engine::planned(settings, Planner::new(fit, self.plan));
-                (Pool::from_allocator(Arc::new(engine)), None)
+                (pool_of(engine), None)
             }
         };
+        pool.set_handler(self.handler)?;
         pool.set_limit(self.limit)?;
         pool.set_max_cached(self.max_cached.or(default_cache))?;
         Ok(pool)
@@ -193,7 +223,6 @@ impl PoolBuilder {
     fn check_settings(&self, policy: Policy) -> Result<()> {
         let has_classes = matches!(policy, Policy::Bucket | Policy::Pow2);
         let settings = [
-            ("on_out_of_memory", self.handler.is_some(), policy != Policy::Direct),
             ("paging", self.paging.is_some(), policy.has_paging()),
             ("granularity", self.granularity.is_some(), policy == Policy::Bucket),
             ("steps", self.steps.is_some(), policy == Policy::Pow2),
@@ -215,5 +244,9 @@ fn size_classes(settings: Settings, rounding: Rounding, max_blocks: usize) -> Po
     let classifier = Classifier::new(&settings.facts, rounding);
     let caches = ThreadCaches::new(settings.owner, classifier.clone());
     let classes = SizeClasses::new(classifier, max_blocks);
-    Pool::from_allocator(Arc::new(Engine::new(settings, classes, caches)))
+    pool_of(Engine::new(settings, classes, caches))
+}
+
+fn pool_of(engine: Engine<impl Front>) -> Pool {
+    Pool::from_allocator(Account::enrol(Arc::new(engine)))
 }

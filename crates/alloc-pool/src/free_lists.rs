@@ -8,6 +8,7 @@ use millpond_alloc_core::internal::{Destination, Free};
 use millpond_alloc_core::{CaptureId, Fence, Request, Reuse, Stream};
 
 use crate::front::Front;
+use crate::growables::Left;
 use crate::piece::{List, MAIN, Piece, RegionIndex, SPARE, Sources};
 use crate::placement::{EVER, Pick, Placement};
 
@@ -47,7 +48,9 @@ impl Role {
 pub(crate) enum Freed {
     /// With the list that they join, unless they go to the device.
     Pieces(Vec<Piece>, Role),
-    /// A whole address range: a growable block's, or one that is empty.
+    /// What a growable block has left.
+    Pages(Left),
+    /// An address range that is empty.
     Range(RegionIndex),
 }
 

@@ -18,10 +18,11 @@
 //!
 //! | Module | Owns |
 //! |---|---|
-//! | `engine` | The order of steps in allocate, free, trim and the out-of-memory retry; the locks |
+//! | `engine` | The order of steps in allocate, free, grow, trim, pause and the out-of-memory retry; the locks |
 //! | `report` | Nothing: it draws snapshots from the parts below |
 //! | `planner`, `thread_cache` | A learned schedule; each thread's bins. Both answer the hooks of `front` |
 //! | `free_lists` | Which free list serves which stream or capture |
+//! | `growables` | The ranges and pages of growable blocks |
 //! | `memory` | Regions, pages and the limit |
 //! | `placement` | Which bytes are free: best fit, or size classes |
 //! | `blocks` | Block headers, labels and counts |
@@ -33,7 +34,7 @@ mod engine;
 mod fork;
 mod free_lists;
 mod front;
-mod handler;
+mod growables;
 mod lock;
 mod memory;
 mod piece;

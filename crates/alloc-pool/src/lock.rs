@@ -13,12 +13,6 @@ use std::sync::atomic::Ordering;
 #[cfg(loom)]
 use loom::sync::atomic::AtomicBool;
 
-/// A number, never zero, that no other running thread has. It works while a thread is ending.
-pub(crate) fn this_thread() -> usize {
-    thread_local!(static PLACE: u8 = const { 0 });
-    PLACE.with(|place| std::ptr::from_ref(place).addr())
-}
-
 pub(crate) struct Lock<T> {
     locked: AtomicBool,
     value: std::cell::UnsafeCell<T>,

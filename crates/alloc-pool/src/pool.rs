@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use millpond_alloc_core::{Allocator, ToAllocator, ToBackend};
+use millpond_alloc_core::{Allocator, Handler, OutOfMemory, Result, ToAllocator, ToBackend};
 
 use crate::PoolBuilder;
 
@@ -20,6 +20,14 @@ impl Pool {
     /// Gives any allocator, such as an adaptor around a pool, this type.
     pub fn from_allocator(allocator: impl ToAllocator) -> Self {
         Self(allocator.to_allocator())
+    }
+
+    /// Replaces the [handler](PoolBuilder::on_out_of_memory), as of a device's default pool.
+    pub fn on_out_of_memory(
+        &self,
+        handler: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.set_handler(Some(Handler::new(handler)))
     }
 
     /// The plan that a planned pool has learnt or was given, if it has one now.

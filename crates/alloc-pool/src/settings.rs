@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use millpond_alloc_core::internal::Account;
 use millpond_alloc_core::{Backend, Facts, Owner, PagingMode, Request};
 
 use crate::fork::Generation;
-use crate::handler::Handler;
 
 pub(crate) struct Settings {
     pub(crate) backend: Arc<dyn Backend>,
@@ -13,7 +13,7 @@ pub(crate) struct Settings {
     pub(crate) facts: Facts,
     pub(crate) owner: Owner,
     pub(crate) generation: Generation,
-    pub(crate) handler: Option<Handler>,
+    pub(crate) account: Account,
     pub(crate) paging: PagingMode,
     pub(crate) evict_at_limit: bool,
 }

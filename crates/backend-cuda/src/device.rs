@@ -85,8 +85,9 @@ impl Cuda {
         let (device, index) = (context.native().cu_device(), context.native().ordinal());
         let streams = Streams::new(context);
         let entered = streams.context.enter()?;
-        let changes = Arc::default();
-        let pages = Pages::probe(&streams, &changes, &entered)?;
+        let name = format!("cuda:{index}");
+        let (pinned, changes) = (Pinned::new(Arc::clone(&streams), &name), Arc::default());
+        let pages = Pages::probe(&streams, &pinned, &changes, &entered)?;
         let (mut model, mut total) = ([0u8; 256], 0);
         // SAFETY: the pointers are to locals, and the name's length is given.
         unsafe {
@@ -95,8 +96,6 @@ impl Cuda {
         }
         let model = CStr::from_bytes_until_nul(&model).unwrap_or_default().to_string_lossy();
 
-        let name = format!("cuda:{index}");
-        let pinned = Pinned::new(Arc::clone(&streams), &name);
         let mut facts = Facts::new(name, MemoryKind::Device, ALIGNMENT);
         facts.description = match pages {
             Some(_) => model.into_owned(),

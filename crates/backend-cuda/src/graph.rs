@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUgraph, CUgraphExec};
 use millpond_alloc_core::internal::unpoisoned;
-use millpond_alloc_core::{Capture, Error, GraphGroup, Result, Stream, ToAllocator};
+use millpond_alloc_core::{Allocator, Capture, Error, GraphGroup, Result, Stream, ToAllocator};
 
 use crate::Cuda;
 use crate::captures::Announced;
@@ -28,6 +28,7 @@ const CAPTURE_MODE_THREAD_LOCAL: u32 = 1;
 pub struct Graph {
     executable: CUgraphExec,
     capture: Capture,
+    pool: Arc<dyn Allocator>,
     native: ManuallyDrop<Arc<CudaStream>>,
     /// The streams that it was recorded on, and those that its blocks belong to.
     peers: Vec<Stream>,
@@ -83,7 +84,8 @@ impl Graph {
         drop(announced);
         capture.end();
         let native = ManuallyDrop::new(Arc::clone(stream));
-        Ok((Self { executable, capture, native, peers, streams }, result))
+        let pool = Arc::clone(group.allocator());
+        Ok((Self { executable, capture, pool, native, peers, streams }, result))
     }
 
     /// Queues the work on the stream that it was recorded on.
@@ -100,9 +102,12 @@ impl Graph {
     /// with those that its blocks belong to, so storage is written before and read after as usual.
     ///
     /// # Safety
-    /// A launch touches memory without borrowing it. Memory from outside its pool is still alive,
-    /// and the caller orders any other stream that uses the same bytes.
+    /// A launch touches memory without borrowing it. Memory from outside its pool is still alive and
+    /// not paused, and the caller orders any other stream that uses the same bytes.
     pub unsafe fn launch_on(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
+        if self.pool.is_paused() {
+            return Err(Error::Paused);
+        }
         let streams = &self.streams;
         let loan = streams.adopt_and_lend(stream)?;
         let id = loan.id;

@@ -33,6 +33,7 @@ mod mappings;
 mod mirror;
 mod native;
 mod paging;
+mod pausing;
 mod per_thread;
 mod pinned;
 mod raw;

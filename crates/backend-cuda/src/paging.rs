@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys;
 use millpond_alloc_core::internal::lock;
-use millpond_alloc_core::{Error, Handle, Location, Paging, Region, Result};
+use millpond_alloc_core::{Error, Handle, Location, Paging, Pausing, Region, Result};
 
+use crate::Pinned;
 use crate::context::Entered;
 use crate::device::{ALIGNMENT, MAX_REGION, Memory, address};
 use crate::driver::{Driver, NOT_READY, call, check_room, code};
@@ -53,7 +54,8 @@ const PROT_READWRITE: u32 = 3;
 
 #[derive(Debug)]
 pub(crate) struct Pages {
-    streams: Arc<Streams>,
+    pub(crate) streams: Arc<Streams>,
+    pub(crate) pinned: Arc<Pinned>,
     size: u64,
     /// Held across the driver's calls, so that a new peer misses no mapping and meets no stale one.
     mappings: Mutex<Mappings>,
@@ -64,6 +66,7 @@ impl Pages {
     /// The device's virtual memory, if it has any.
     pub(crate) fn probe(
         streams: &Arc<Streams>,
+        pinned: &Arc<Pinned>,
         changes: &Arc<Changes>,
         _: &Entered,
     ) -> Result<Option<Self>> {
@@ -73,8 +76,8 @@ impl Pages {
         if supported == 0 || Driver::load()?.missing_paging_call().is_some() {
             return Ok(None);
         }
-        let (streams, changes) = (Arc::clone(streams), Arc::clone(changes));
-        let mut pages = Self { streams, size: 0, mappings: Mutex::default(), changes };
+        let (streams, pinned, changes) = (streams.clone(), pinned.clone(), changes.clone());
+        let mut pages = Self { streams, pinned, size: 0, mappings: Mutex::default(), changes };
         let (mut size, properties) = (0, pages.properties());
         let least = GRANULARITY_MINIMUM;
         // SAFETY: both pointers are to locals.
@@ -117,6 +120,10 @@ impl Pages {
 unsafe impl Paging for Pages {
     fn page_size(&self) -> u64 {
         self.size
+    }
+
+    fn pausing(&self) -> Option<&dyn Pausing> {
+        Some(self)
     }
 
     fn reserve(&self, size: u64) -> Result<Region> {

@@ -36,7 +36,7 @@ const PORTABLE_AND_MAPPED: u32 = 1 | 2;
 pub struct Pinned {
     facts: Facts,
     streams: Arc<Streams>,
-    /// Set if it is for the C library. That gives out no slices, and so needs no second address.
+    /// Set if it is for the C library or a pause. Those give out no slices, and so need no second address.
     changes: Option<Arc<Changes>>,
 }
 
@@ -214,8 +214,7 @@ pub unsafe fn copy_async(
     let on_device = streams.adopt(stream)?;
     let on_host = host_number(on_device);
     let (host, device) = if upload { (from, &**to) } else { (&**to, from) };
-    // A region that others pinned has only the one pointer.
-    let host = host.location().and_then(locked).or(host.host().map(NonNull::as_ptr));
+    let host = host.location().and_then(reachable);
     let (Some(host), Some(device), len @ 1..) = (host, device.address(), from.len()) else {
         return Ok(None);
     };
@@ -246,6 +245,15 @@ pub(crate) fn locked(at: Location<'_>) -> Option<*mut u8> {
     // SAFETY: no byte is touched through the value, and nothing is destroyed.
     let mirror = unsafe { at.region.native::<Mirror>() }?;
     Some(mirror.second.as_ptr().wrapping_add(at.offset as usize))
+}
+
+/// The best pointer to `at` for the driver's copies, if it is in host memory of any kind.
+pub(crate) fn reachable(at: Location<'_>) -> Option<*mut u8> {
+    // SAFETY: no byte is touched through the value, and nothing is destroyed.
+    let plain = unsafe { at.region.native::<Plain>() }.and(at.address());
+    let plain = plain.map(|address| ptr::with_exposed_provenance_mut(address as usize));
+    // A region that others pinned has only the one pointer.
+    plain.or(locked(at)).or(at.host().map(NonNull::as_ptr))
 }
 
 fn pinned<'a>(span: &Span<'a>) -> Option<&'a Arc<Streams>> {

@@ -1,4 +1,4 @@
-//! Devices, chosen by name at run time, and their default pools.
+//! Devices, chosen by name at run time, with their default pools and tags.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use millpond_alloc_core::internal::{Locked, lock};
-use millpond_alloc_core::{Backend, Error, Result, ToBackend};
+use millpond_alloc_core::{Backend, Budget, Error, Result, ToBackend};
 use millpond_alloc_pool::Pool;
 
 use crate::Settings;
@@ -28,6 +28,8 @@ pub struct Device(Arc<Shared>);
 struct Shared {
     backend: Arc<dyn Backend>,
     default_pool: OnceLock<Pool>,
+    budget: Budget,
+    tags: Mutex<BTreeMap<String, Pool>>,
 }
 
 impl Device {
@@ -84,7 +86,8 @@ impl Device {
     pub fn new(backend: impl ToBackend) -> Self {
         let backend = backend.to_backend();
         let known = opened().values().find(|open| Arc::ptr_eq(&open.0.backend, &backend)).cloned();
-        known.unwrap_or_else(|| Self(Arc::new(Shared { backend, default_pool: OnceLock::new() })))
+        let (default_pool, budget, tags) = Default::default();
+        known.unwrap_or_else(|| Self(Arc::new(Shared { backend, default_pool, budget, tags })))
     }
 
     /// The name that opens it.
@@ -93,7 +96,7 @@ impl Device {
     }
 
     /// The pool that all users of this device share. The first call makes it, with the
-    /// [`Settings`] in `MILLPOND_CONF`.
+    /// [`Settings`] in `MILLPOND_CONF`. Its limit is that of the device's [budget](Self::budget).
     ///
     /// # Errors
     ///
@@ -108,8 +111,47 @@ impl Device {
         if let Some(pool) = self.0.default_pool.get() {
             return Ok(pool);
         }
-        let pool = Settings::from_env()?.pool(self).map_err(Settings::in_variable)?;
+        let pool = self.pool_in_budget(None)?;
         Ok(self.0.default_pool.get_or_init(|| pool))
+    }
+
+    /// The one limit over the default pool and the tags. Other pools may [join](crate::PoolBuilder::budget) it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`default_pool`](Self::default_pool).
+    pub fn budget(&self) -> Result<&Budget> {
+        self.default_pool().map(|_| &self.0.budget)
+    }
+
+    /// The pool of this name in the device's budget, which has pages of its own and so can be
+    /// [paused](crate::Allocator::pause) alone. The first call makes it, as the default pool is made.
+    ///
+    /// # Errors
+    ///
+    /// As for [`default_pool`](Self::default_pool), and [`Error::Invalid`] for an empty name.
+    pub fn tag(&self, name: &str) -> Result<Pool> {
+        if name.is_empty() {
+            return Err(Error::Invalid("a tag needs a name".into()));
+        }
+        self.default_pool()?;
+        let mut tags = lock(&self.0.tags);
+        if !tags.contains_key(name) {
+            tags.insert(name.into(), self.pool_in_budget(Some(name))?);
+        }
+        Ok(tags[name].clone())
+    }
+
+    fn pool_in_budget(&self, tag: Option<&str>) -> Result<Pool> {
+        let mut settings = Settings::from_env()?;
+        settings.limit = settings.limit.filter(|_| tag.is_none());
+        let builder = settings.builder(self).map(|builder| match tag {
+            Some(name) => builder.budget(&self.0.budget).tag(name),
+            None => builder.budget(&self.0.budget).leading(),
+        });
+        builder
+            .and_then(|builder| settings.recorded(builder.build()?))
+            .map_err(Settings::in_variable)
     }
 
     fn open_kind(kind: &Kind, index: usize) -> Result<Self> {

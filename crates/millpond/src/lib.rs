@@ -19,6 +19,7 @@
 //! | Hold elements | [`Storage`], [`View`], [`ViewMut`], [`DType`], [`GrowableBuffer`] |
 //! | Choose and bound a pool | [`PoolBuilder`], [`Policy`], [`Settings`] |
 //! | Call a pool | [`Allocator`], which a [`Pool`] derefs to; [`Stats`], [`Request`] |
+//! | Share a limit, pause and resume | [`Device::tag`], [`Budget`], [`Allocator::pause`] |
 //! | Find leaks and stray writes | [`Tracking`], [`Debugging`], [`debug`] |
 //! | Test with no memory | [`NullDevice`], [`null`] |
 //! | Write a back end or an allocator | [`Backend`], [`Allocator`], [`kit`] |
@@ -54,9 +55,10 @@ pub use device::Device;
 /// The crate whose `f16` and `bf16` are [elements](Element).
 pub use half;
 pub use millpond_alloc_core::{
-    AllocGuard, Allocator, Backend, Block, Bytes, Capture, DType, Debugging, Direct, Element,
-    Error, Fence, GraphGroup, Label, NullDevice, OutOfMemory, PagingMode, Quantized, Request,
-    Result, SIMD_ALIGN, Stats, Stream, ToAllocator, ToBackend, Tracking, null, shape_len,
+    AllocGuard, Allocator, Backend, Block, Budget, Bytes, Capture, DType, Debugging, Direct,
+    Element, Error, Fence, GraphGroup, Handler, Keep, Label, NullDevice, OutOfMemory, PagingMode,
+    Quantized, Request, Result, SIMD_ALIGN, Stats, Stream, ToAllocator, ToBackend, Tracking, null,
+    shape_len,
 };
 pub use millpond_alloc_pool::{Policy, Pool, PoolBuilder};
 #[cfg(feature = "trace")]
@@ -83,8 +85,8 @@ pub mod debug {
 /// The parts that a [`Backend`], an [`Allocator`] or a wrapper for kernels is written with.
 pub mod kit {
     pub use millpond_alloc_core::{
-        AddressTable, CaptureId, Counters, Facts, ForeignBlock, Handle, Location, MemoryKind,
-        Owner, Paging, Region, Reuse, Span, SpanMut,
+        AddressTable, CaptureId, Counters, Facts, ForeignBlock, Handle, Loan, Location, MemoryKind,
+        Owner, Paging, Pausing, Region, Reuse, Span, SpanMut,
     };
     pub use millpond_alloc_pool::SizeClass;
 }

@@ -26,6 +26,9 @@ pub(crate) fn wrap(pool: Pool, path: &Path, last: Option<usize>) -> io::Result<P
     }
     let mut path = std::path::absolute(path)?;
     if !millpond_file::is_stream(&path) {
+        if let Some(tag) = pool.stats().tag {
+            path = tagged(&path, &tag.replace(|c: char| !c.is_alphanumeric() && c != '-', "_"));
+        }
         path = for_pool(&path, &pool.backend().facts().name);
         if let Some(rank) = rank() {
             path = tagged(&path, &format!("rank{rank}"));

@@ -30,7 +30,7 @@ pub struct Settings {
     pub pool: Option<Policy>,
     /// How best fit and the planned pool use virtual memory. Other pools have no use for it.
     pub paging: Option<PagingMode>,
-    /// A file to record the pool's trace in. Further pools add their device to its name, and
+    /// A file to record the pool's trace in. Further pools add their device and tag to its name, and
     /// further processes their rank or id.
     pub record: Option<PathBuf>,
     /// Keeps only this many of the last events, and writes the file when memory runs out.
@@ -125,7 +125,10 @@ impl Settings {
 
     /// Makes a pool on `device` with these settings.
     pub fn pool(&self, device: impl ToBackend) -> Result<Pool> {
-        let pool = self.builder(device)?.build()?;
+        self.recorded(self.builder(device)?.build()?)
+    }
+
+    pub(crate) fn recorded(&self, pool: Pool) -> Result<Pool> {
         match (&self.record, self.record_last) {
             #[cfg(not(feature = "trace"))]
             (Some(_), _) => Err(in_key("record", "this build lacks millpond's `trace` feature")),

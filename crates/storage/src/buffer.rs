@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::slice;
 
 use bytemuck::Pod;
-use millpond_alloc_core::{Element, Error, Result, Reuse, ToAllocator};
+use millpond_alloc_core::{Element, Error, Loan, Result, Reuse, ToAllocator};
 
 use crate::access::same_dtype;
 use crate::any::forward_to;
@@ -80,7 +80,8 @@ impl<T: Element + Debug> AnyBuffer for Buffer<T> {
 /// A [`Buffer`] in plain host memory, which derefs to a slice.
 ///
 /// A deref cannot fail, so this refuses any device that queues work, and `bool`, which a write
-/// through a span could spoil. [`Buffer::as_slice`] serves those.
+/// through a span could spoil. [`Buffer::as_slice`] serves those. Nor can its pool pause while it
+/// lives.
 ///
 /// ```compile_fail,E0277
 /// fn flags(pool: impl millpond_alloc_core::ToAllocator) {
@@ -89,6 +90,8 @@ impl<T: Element + Debug> AnyBuffer for Buffer<T> {
 /// ```
 #[derive(Debug)]
 pub struct HostBuffer<T> {
+    /// Before the buffer, so that it drops first.
+    loan: Loan,
     buffer: Buffer<T>,
 }
 
@@ -112,11 +115,14 @@ impl<T: Element + Pod> HostBuffer<T> {
         }
         let buffer = Buffer::from_storage(storage)?;
         buffer.as_slice()?;
-        Ok(Self { buffer })
+        // SAFETY: the block stays ours until the loan has been dropped.
+        let loan = unsafe { Loan::new(buffer.storage.hold.0.block.location()) }?;
+        Ok(Self { loan, buffer })
     }
 
     /// Makes it shareable, without a copy.
     pub fn into_storage(self) -> Storage {
+        drop(self.loan);
         self.buffer.storage
     }
 

@@ -26,8 +26,8 @@ mod sealed {
     }
 
     pub trait Claim {
-        /// Proves that nothing else can reach the holder's elements.
-        fn claim(&mut self) -> super::Result<()>;
+        /// Proves that nothing else can reach the holder's elements, which begin at byte `start`.
+        fn claim(&mut self, start: u64) -> super::Result<()>;
     }
 }
 pub(crate) use sealed::{Claim, Sealed};
@@ -97,8 +97,8 @@ impl Hold for Exclusive<'_> {
 
 impl Claim for Counted {
     #[inline]
-    fn claim(&mut self) -> Result<()> {
-        if self.0.is_read_only() {
+    fn claim(&mut self, start: u64) -> Result<()> {
+        if self.0.is_read_only(start) {
             return Err(Error::ReadOnly);
         }
         Arc::get_mut(&mut self.0).map(drop).ok_or(Error::Shared)
@@ -106,7 +106,7 @@ impl Claim for Counted {
 }
 
 impl Claim for Exclusive<'_> {
-    fn claim(&mut self) -> Result<()> {
+    fn claim(&mut self, _: u64) -> Result<()> {
         Ok(())
     }
 }

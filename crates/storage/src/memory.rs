@@ -16,13 +16,15 @@ pub(crate) enum Origin {
 pub struct Memory {
     pub(crate) block: AllocGuard,
     pub(crate) origin: Origin,
+    /// How many of its first bytes lie in pages that a fork has shared.
+    pub(crate) shared: u64,
 }
 
 impl Memory {
     /// `allocator` must have made `block`.
     #[inline]
     pub(crate) fn new(allocator: Arc<dyn Allocator>, block: Block, origin: Origin) -> Self {
-        Self { block: AllocGuard::from_parts(allocator, block), origin }
+        Self { block: AllocGuard::from_parts(allocator, block), origin, shared: 0 }
     }
 
     /// Where copies go. Foreign memory has no pool, so they come straight from its device.
@@ -33,7 +35,9 @@ impl Memory {
         }
     }
 
-    pub(crate) fn is_read_only(&self) -> bool {
-        matches!(self.origin, Origin::Foreign { read_only: true, .. })
+    /// Whether a write that starts at this byte is forbidden.
+    #[inline]
+    pub(crate) fn is_read_only(&self, start: u64) -> bool {
+        start < self.shared || matches!(self.origin, Origin::Foreign { read_only: true, .. })
     }
 }

@@ -55,7 +55,7 @@ impl Storage {
     /// Copy-on-write: if this is shared or read-only, replaces it with a copy of its own elements.
     pub fn make_mut(&mut self) -> Result<&mut Self> {
         // Unlike a look at the count, a claim comes after the reads of handles on other threads.
-        if self.hold.claim().is_err() {
+        if self.hold.claim(self.start).is_err() {
             *self = self.deep_copy()?;
         }
         Ok(self)
@@ -109,9 +109,9 @@ impl<H: Hold> Storage<H> {
         !matches!(self.hold.memory().origin, Origin::Foreign { owned: false, .. })
     }
 
-    /// Whether the memory's owner forbids writes.
+    /// Whether the memory's owner forbids writes, or a fork has shared some of its elements.
     pub fn is_read_only(&self) -> bool {
-        self.hold.memory().is_read_only()
+        self.hold.memory().is_read_only(self.start)
     }
 
     /// Says that work on `stream` may touch the memory, which is then not reused or deleted until
@@ -147,7 +147,7 @@ impl<H: HoldMut> Storage<H> {
     /// Its bytes, for a back end's wrappers to write.
     #[inline]
     pub fn span_mut(&mut self) -> Result<SpanMut<'_>> {
-        self.hold.claim()?;
+        self.hold.claim(self.start)?;
         let memory = self.hold.memory();
         // SAFETY: as in `span`, and the claim proves that nothing else reaches our bytes.
         unsafe { SpanMut::new(&**memory.block.allocator(), &memory.block) }

@@ -100,7 +100,9 @@ impl<H: Hold> Storage<H> {
 impl<H: HoldMut> Storage<H> {
     /// Borrows the elements in `range` for writing.
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_>> {
-        self.lend()?.narrow(range)
+        let Storage { start, size, len, dtype, .. } = self.borrowed().narrow(range)?;
+        self.hold.claim(start)?;
+        Ok(Storage { hold: Exclusive(self.hold.memory()), start, size, len, dtype })
     }
 
     /// Borrows the elements before `mid` and those from it, so that both can be written at once.
@@ -118,7 +120,7 @@ impl<H: HoldMut> Storage<H> {
     }
 
     fn lend(&mut self) -> Result<ViewMut<'_>> {
-        self.hold.claim()?;
+        self.hold.claim(self.start)?;
         Ok(self.held_by(Exclusive(self.hold.memory())))
     }
 }

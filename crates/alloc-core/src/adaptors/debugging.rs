@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::guarded::{GUARD_LEN, Guarded, Violation};
 use crate::{
-    Allocator, Backend, Block, CaptureId, Error, ForeignBlock, Owner, Request, Result, Stats,
+    Allocator, Backend, Block, CaptureId, Error, ForeignBlock, Keep, Owner, Request, Result, Stats,
     Stream, ToAllocator, lock,
 };
 
@@ -16,7 +16,7 @@ use crate::{
 /// Guards are checked on free and by [`verify`](Allocator::verify), and count as padding.
 ///
 /// While a capture records, nothing is filled or checked. A freed block that a capture or a freeze
-/// holds keeps its bytes.
+/// holds keeps its bytes. Growable blocks keep their pages when they shrink, and share none.
 ///
 /// ```
 /// # use millpond_alloc_core::{AllocGuard, Debugging, Direct, Request};
@@ -58,7 +58,9 @@ impl State {
     /// Whether the device may be called. A capture that was begun on the upstream shows only in
     /// the marks of blocks, and may still be recording.
     fn may_touch(&self, block: &Block) -> bool {
-        self.recording.is_empty() && block.captures().iter().all(|id| self.ended.contains(id))
+        self.recording.is_empty()
+            && block.location().is_none_or(|at| at.region.check_unpaused().is_ok())
+            && block.captures().iter().all(|id| self.ended.contains(id))
     }
 
     fn add_live(&mut self, bytes: u64) {
@@ -148,6 +150,16 @@ impl Debugging {
 
     fn find(&self, token: u64) -> Option<Arc<Guarded>> {
         lock(&self.state).blocks.get(&token).cloned()
+    }
+
+    /// Shows each live block, under no lock.
+    fn for_each_block(&self, mut visit: impl FnMut(&Guarded)) -> Result<()> {
+        let tokens: Vec<_> = lock(&self.state).blocks.keys().copied().collect();
+        for guarded in tokens.into_iter().filter_map(|token| self.find(token)) {
+            visit(&guarded);
+            self.let_go(guarded)?;
+        }
+        Ok(())
     }
 
     /// Checks a block's guards, and says whether it is at rest: no capture records, and its
@@ -308,6 +320,24 @@ unsafe impl Allocator for Debugging {
         state.peak_live = state.live;
     }
 
+    /// Checks all guards first, since the resume writes them afresh.
+    unsafe fn pause(&self, keep: Keep) -> Result<()> {
+        self.for_each_block(|guarded| _ = self.check(guarded))?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.upstream.pause(keep) }
+    }
+
+    fn resume(&self) -> Result<()> {
+        if !self.is_paused() {
+            return Ok(());
+        }
+        self.upstream.resume()?;
+        // SAFETY: only the guards are written. A failure leaves one to be reported as damaged.
+        self.for_each_block(|guarded| {
+            _ = unsafe { guarded.paint(self.device(), guarded.size(), 0) }
+        })
+    }
+
     fn begin_capture(&self, stream: Stream) -> Result<CaptureId> {
         let capture = self.upstream.begin_capture(stream)?;
         lock(&self.state).recording.push(capture);
@@ -333,18 +363,15 @@ unsafe impl Allocator for Debugging {
     /// Growing a block while its guards are being read fails with [`Error::Busy`].
     fn verify(&self) -> Result<()> {
         self.upstream.verify()?;
-        let state = lock(&self.state);
-        let mut found = state.violations.clone();
-        let tokens: Vec<_> = state.blocks.keys().copied().collect();
-        drop(state);
-        let device = self.device();
-        for guarded in tokens.into_iter().filter_map(|token| self.find(token)) {
-            let may_touch = lock(&self.state).may_touch(&guarded.whole);
-            let inspect = || guarded.settle(device).and_then(|()| guarded.inspect(device));
-            let inspected = if may_touch { inspect() } else { Ok(Vec::new()) };
-            self.let_go(guarded)?;
-            found.extend(inspected?);
-        }
+        let (mut found, mut result) = (lock(&self.state).violations.clone(), Ok(()));
+        self.for_each_block(|guarded| {
+            if result.is_ok() && lock(&self.state).may_touch(&guarded.whole) {
+                let inspected =
+                    guarded.settle(self.device()).and_then(|()| guarded.inspect(self.device()));
+                result = inspected.map(|more| found.extend(more));
+            }
+        })?;
+        result?;
         let found: Vec<_> = found.iter().map(Violation::to_string).collect();
         if found.is_empty() { Ok(()) } else { Err(Error::Corrupt(found.join("; "))) }
     }

@@ -10,7 +10,9 @@ use crate::{Bytes, Label};
 /// What is remembered of one live block.
 #[derive(Clone, Debug)]
 pub(super) struct Origin {
+    /// Its bytes, but for those that it shares with the block that it was forked from.
     pub(super) size: u64,
+    pub(super) inherited: u64,
     pub(super) label: Option<Label>,
     pub(super) backtrace: Option<Arc<Backtrace>>,
 }
@@ -40,7 +42,7 @@ pub struct LeakReport {
 impl LeakReport {
     pub(super) fn new(origins: Vec<Origin>) -> Self {
         let mut groups = BTreeMap::new();
-        for Origin { size, label, backtrace } in origins {
+        for Origin { size, label, backtrace, .. } in origins {
             let backtrace = backtrace.map(|backtrace| backtrace.to_string());
             let key = (label.as_deref().map(str::to_owned), backtrace.clone());
             let leak = groups.entry(key).or_insert(Leak { label, backtrace, blocks: 0, bytes: 0 });

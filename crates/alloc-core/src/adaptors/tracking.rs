@@ -129,22 +129,35 @@ impl Tracking {
     fn serve(&self, request: &Request, take: impl FnOnce() -> Result<Block>) -> Result<Block> {
         let block = if self.holds_freeze() { Err(Error::Frozen) } else { take() };
         let block = block.inspect_err(|_| lock(&self.state).counters.failures += 1)?;
-        self.enter(&block, request);
+        self.enter(&block, request, 0);
         Ok(block)
     }
 
-    fn enter(&self, block: &Block, request: &Request) {
+    fn enter(&self, block: &Block, request: &Request, inherited: u64) {
         let Some(key) = key(block) else { return };
         let backtrace = self.setup.backtraces.then(|| Arc::new(Backtrace::force_capture()));
-        let origin = Origin { size: block.size(), label: request.label.clone(), backtrace };
-        let padded = self.padded(block.size());
+        let (size, label) = (block.size() - inherited, request.label.clone());
+        let (origin, padded) = (Origin { size, inherited, label, backtrace }, self.padded(size));
         let mut state = lock(&self.state);
         // An entry that is still there was freed straight to the upstream.
         if let Some(stale) = state.live.insert(key, origin) {
             state.counters.freed(stale.size, self.padded(stale.size));
         }
-        state.counters.allocated(block.size(), padded);
+        state.counters.allocated(size, padded);
         state.counters.misses += 1;
+        state.note_peak();
+    }
+
+    fn note_size(&self, key: Key, size: u64) {
+        let state = &mut *lock(&self.state);
+        let Some(origin) = state.live.get_mut(&key) else { return };
+        let new = size.saturating_sub(origin.inherited);
+        let old = std::mem::replace(&mut origin.size, new);
+        let padded = self.padded(new).abs_diff(self.padded(old));
+        match new.checked_sub(old) {
+            Some(more) => state.counters.grown(more, padded),
+            None => state.counters.shrunk(old - new, padded),
+        }
         state.note_peak();
     }
 
@@ -202,18 +215,29 @@ unsafe impl Allocator for Tracking {
         let grown =
             if self.holds_freeze() { Err(Error::Frozen) } else { self.inner().grow(block, size) };
         grown.inspect_err(|_| lock(&self.state).counters.failures += 1)?;
-        let Some(key) = before else {
-            self.enter(block, &Request::new(size));
-            return Ok(());
-        };
-        let state = &mut *lock(&self.state);
-        if let Some(origin) = state.live.get_mut(&key).filter(|origin| origin.size < block.size()) {
-            let padded = self.padded(block.size()) - self.padded(origin.size);
-            state.counters.grown(block.size() - origin.size, padded);
-            origin.size = block.size();
-            state.note_peak();
+        match before {
+            Some(key) => self.note_size(key, block.size()),
+            None => self.enter(block, &Request::new(size), 0),
         }
         Ok(())
+    }
+
+    fn shrink(&self, block: &mut Block, size: u64) -> Result<()> {
+        self.check_own(block)?;
+        self.inner().shrink(block, size)?;
+        key(block).inspect(|&key| self.note_size(key, size));
+        Ok(())
+    }
+
+    unsafe fn fork(&self, from: &Block, request: &Request, max_size: u64) -> Result<Block> {
+        self.check_own(from)?;
+        if self.holds_freeze() {
+            return Err(Error::Frozen);
+        }
+        // SAFETY: the caller's promise is passed on.
+        let block = unsafe { self.inner().fork(from, request, max_size) }?;
+        self.enter(&block, request, block.size());
+        Ok(block)
     }
 
     fn stats(&self) -> Stats {
@@ -223,9 +247,16 @@ unsafe impl Allocator for Tracking {
         self.deferred.report(&mut own);
         own.reserved += own.held + own.pending;
         drop(state);
-        if inner.peak_reserved == 0 {
+        if inner.paused.is_some() {
+            (own.live, own.padding) = (0, 0);
+        } else if inner.peak_reserved == 0 {
             // The upstream keeps no stats, or has nothing in them yet.
-            return Stats { limit: inner.limit, max_cached: inner.max_cached, ..own };
+            return Stats {
+                limit: inner.limit,
+                max_cached: inner.max_cached,
+                tag: inner.tag,
+                ..own
+            };
         }
         let held = inner.held + own.held;
         let padding = if own.active == 0 { 0 } else { inner.padding };

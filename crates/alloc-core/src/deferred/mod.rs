@@ -58,13 +58,15 @@ impl<T> Free<T> {
 #[derive(Debug)]
 pub struct Deferred<T> {
     queue: Mutex<Queue<T>>,
-    /// Follows from the queue, for hits to read without its lock.
+    /// These follow from the queue, and are read without its lock.
     can_release: AtomicBool,
+    can_hit: AtomicBool,
 }
 
 #[derive(Debug)]
 struct Queue<T> {
     frozen: bool,
+    paused: bool,
     captures: Captures<T>,
     fences: Fences<T>,
     /// These two are by destination, and leave out what captures hold.
@@ -99,10 +101,10 @@ impl<T> Queue<T> {
 
 impl<T> Default for Deferred<T> {
     fn default() -> Self {
-        let (captures, fences, ready, bytes) = Default::default();
+        let (frozen, paused, captures, fences, ready, bytes) = Default::default();
         let (popped, next_polled) = (0, Stream::new(0));
-        let queue = Queue { frozen: false, captures, fences, ready, bytes, popped, next_polled };
-        Self { queue: Mutex::new(queue), can_release: AtomicBool::new(true) }
+        let queue = Queue { frozen, paused, captures, fences, ready, bytes, popped, next_polled };
+        Self { queue: Mutex::new(queue), can_release: true.into(), can_hit: true.into() }
     }
 }
 
@@ -289,6 +291,22 @@ impl<T> Deferred<T> {
         self.can_release.load(Ordering::Acquire)
     }
 
+    /// Whether, beyond that, there is no pause. Only then may a request take the quickest way.
+    #[inline]
+    pub fn can_hit(&self) -> bool {
+        self.can_hit.load(Ordering::Acquire)
+    }
+
+    /// Whether a pause is on.
+    pub fn is_paused(&self) -> bool {
+        !self.can_hit() && lock(&self.queue).paused
+    }
+
+    /// Starts or ends a pause. Memory may be released meanwhile, as at any other time.
+    pub fn set_paused(&self, paused: bool) {
+        self.change(|queue| queue.paused = paused);
+    }
+
     /// Whether a freeze is on.
     pub fn is_frozen(&self) -> bool {
         !self.can_release() && lock(&self.queue).frozen
@@ -380,6 +398,7 @@ impl<T> Deferred<T> {
         let mut queue = lock(&self.queue);
         let result = change(&mut queue);
         self.can_release.store(queue.can_release(), Ordering::Release);
+        self.can_hit.store(queue.can_release() && !queue.paused, Ordering::Release);
         result
     }
 }

@@ -68,6 +68,8 @@ pub enum Call {
     Poll(Fence),
     /// Waiting for a fence.
     Wait(Fence),
+    /// Waiting for all streams.
+    Synchronize,
 }
 
 /// The device's own counts.
@@ -86,7 +88,7 @@ pub struct Counts {
     pub calls: u64,
     /// Calls that gave memory back or moved it.
     pub releases: u64,
-    /// Waits for a fence.
+    /// Waits for a fence, or for all streams.
     pub waits: u64,
 }
 

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::{Call, NullDevice, State};
-use crate::{Error, Handle, Location, Paging, Region, Result};
+use crate::{Backend, Error, Handle, Location, Paging, Pausing, Region, Result, Stream};
 
 /// What is behind a region's addresses, by offset.
 #[derive(Debug, Default)]
@@ -143,6 +144,10 @@ unsafe impl Paging for NullDevice {
         self.anonymous
     }
 
+    fn pausing(&self) -> Option<&dyn Pausing> {
+        Some(self)
+    }
+
     fn reserve(&self, size: u64) -> Result<Region> {
         let mut state = self.enter(Call::Reserve(size))?;
         let range = self.new_region(&mut state, size, self.page_size(), 0)?;
@@ -219,5 +224,26 @@ unsafe impl Paging for NullDevice {
         } else {
             state.let_go(handle.id);
         }
+    }
+}
+
+// SAFETY: no byte is ever touched.
+unsafe impl Pausing for NullDevice {
+    fn synchronize_all(&self) -> Result<()> {
+        self.enter(Call::Synchronize)?.counts.waits += 1;
+        self.finish_all();
+        Ok(())
+    }
+
+    fn host_memory(&self) -> Result<Arc<dyn Backend>> {
+        Ok(Self::builder().fixed().build()?)
+    }
+
+    unsafe fn save(&self, from: Location<'_>, _: Location<'_>, len: u64, on: Stream) -> Result<()> {
+        self.transfer(from, len, on)
+    }
+
+    unsafe fn load(&self, _: Location<'_>, to: Location<'_>, len: u64, on: Stream) -> Result<()> {
+        self.transfer(to, len, on)
     }
 }

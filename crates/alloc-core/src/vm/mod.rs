@@ -1,9 +1,13 @@
 //! Virtual memory: the calls that a back end offers, and the one page table over them.
 
 mod mode;
+mod pausing;
+mod sleep;
 mod table;
 
 pub use mode::PagingMode;
+pub use pausing::{Keep, Pausing};
+pub use sleep::{Run, Sleep, Sleeper, pausing};
 pub use table::PageTable;
 
 use crate::{Error, Location, Region, Result};
@@ -45,6 +49,11 @@ pub unsafe trait Paging: Send + Sync {
     /// `set_access`, and `unmap`, `remap` and `destroy` may be given any whole pages of it.
     fn is_anonymous(&self) -> bool {
         false
+    }
+
+    /// What a pool needs in order to pause, if the device has it.
+    fn pausing(&self) -> Option<&dyn Pausing> {
+        None
     }
 
     /// Reserves `size` bytes of addresses, aligned to a page, with no memory behind them.

@@ -4,7 +4,8 @@ use std::any::Any;
 use std::sync::Arc;
 
 use millpond_alloc_core::{
-    Allocator, Backend, Block, CaptureId, ForeignBlock, Request, Result, Snapshot, Stats, Stream,
+    Allocator, Backend, Block, CaptureId, Error, ForeignBlock, Handler, Keep, Request, Result,
+    Snapshot, Stats, Stream,
 };
 use millpond_alloc_pool::Pool;
 
@@ -46,6 +47,10 @@ unsafe impl Allocator for Gated {
         None
     }
 
+    unsafe fn pause(&self, _: Keep) -> Result<()> {
+        Err(Error::Unsupported("the heap's pool cannot pause".into()))
+    }
+
     inside! {
         fn allocate(request: &Request) -> Result<Block>;
         fn allocate_zeroed(request: &Request) -> Result<Block>;
@@ -53,6 +58,10 @@ unsafe impl Allocator for Gated {
         fn deallocate(block: Block) -> Result<(), ForeignBlock>;
         fn mark_used(block: &Block, stream: Stream) -> Result<()>;
         fn grow(block: &mut Block, size: u64) -> Result<()>;
+        fn shrink(block: &mut Block, size: u64) -> Result<()>;
+        fn set_handler(handler: Option<Handler>) -> Result<()>;
+        fn resume() -> Result<()>;
+        fn is_paused() -> bool;
         fn stats() -> Stats;
         fn trim() -> Result<u64>;
         fn set_limit(limit: Option<u64>) -> Result<()>;
@@ -69,6 +78,7 @@ unsafe impl Allocator for Gated {
     }
 
     inside! {
+        unsafe fn fork(from: &Block, request: &Request, max_size: u64) -> Result<Block>;
         unsafe fn resume_capture(capture: CaptureId, stream: Stream) -> Result<()>;
         unsafe fn end_capture(capture: CaptureId);
         unsafe fn release_capture(capture: CaptureId, streams: &[Stream]);

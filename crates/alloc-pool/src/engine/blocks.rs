@@ -1,20 +1,28 @@
-//! A block's life: handing it out, growing it and taking it back.
+//! A block's life: handing it out and taking it back.
 
 use millpond_alloc_core::internal::{Destination, Free, events};
-use millpond_alloc_core::{Allocator, Block, Error, PlanExit, Request, Result, Reuse, Stream};
+use millpond_alloc_core::{Allocator, Block, Error, PagingMode, Request, Result, Reuse, Stream};
 
+use super::budget::Cache;
 use super::supply::Tries;
 use super::{Engine, State};
-use crate::attempt::Attempt;
-use crate::blocks::{Backing, check_growth, flag, no_space_after};
-use crate::free_lists::{Freed, Role, free_of};
+use crate::blocks::{Backing, flag};
+use crate::free_lists::{Role, free_of};
 use crate::front::Front;
 use crate::memory::Fresh;
 use crate::piece::{Piece, Slot, Sources, Want};
-use crate::placement::{Claim, Site};
 
 /// Smaller requests take spare memory without asking whether their stream's own has come back.
 const WORTH_A_POLL: u64 = 2 << 20;
+
+/// What a request's piece must have.
+#[derive(Clone, Copy)]
+struct Needs {
+    room: u64,
+    /// One, unless the device's own alignment is too little.
+    align: u64,
+    is_growable: bool,
+}
 
 /// Plain blocks, which have nothing but a size and a stream. The default stream gets an inlined
 /// copy of each path, in which its list is a constant.
@@ -35,7 +43,7 @@ impl<P: Front> Engine<P> {
     fn allocate_on(&self, stream: Stream, request: &Request) -> Result<Block> {
         let mut guard = self.state();
         let state = &mut *guard;
-        if self.deferred.can_release() {
+        if self.deferred.can_hit() {
             let size = state.placement.round(request.size);
             let want = Want { size, align: 1, list: state.lists.of(stream) };
             if let Some(piece) =
@@ -91,7 +99,7 @@ fn out_of_line<T>(work: impl FnOnce() -> T) -> T {
 impl<P: Front> Engine<P> {
     #[inline(never)]
     pub(super) fn allocate_slowly(&self, request: &Request, zeroed: bool) -> Result<Block> {
-        self.count_failure(self.serve(request).and_then(|(block, fresh)| {
+        self.count_failure(self.serve(request, None).and_then(|(block, fresh)| {
             let Some(at) = block.location().filter(|_| zeroed) else { return Ok(block) };
             // SAFETY: these are the bytes of a new block, which is safe to use on its own stream.
             let Err(error) = (unsafe { self.memory.zero(at, block.size(), block.stream(), fresh) })
@@ -107,11 +115,13 @@ impl<P: Front> Engine<P> {
         result.inspect_err(|_| self.state().blocks.counters.failures += 1)
     }
 
-    fn serve(&self, request: &Request) -> Result<(Block, Fresh)> {
+    /// A block that is to grow and shrink inside its piece gets one of `max_size`.
+    pub(super) fn serve(&self, request: &Request, max_size: Option<u64>) -> Result<(Block, Fresh)> {
+        let room = max_size.unwrap_or(request.size);
         self.settings.generation.check()?;
         let facts = &self.settings.facts;
         let align = request.checked_align(facts.alignment)?;
-        if facts.padded(request.size)? == 0 {
+        if facts.padded(room)? == 0 {
             return self
                 .check_thawed()
                 .map(|()| (Block::empty(align, request.stream), Fresh::new()));
@@ -119,15 +129,16 @@ impl<P: Front> Engine<P> {
         let align = if align > facts.alignment { align } else { 1 };
         self.deferred.notice_fork(request.stream, &**self.backend());
         let mut tries = Tries::default();
+        let needs = Needs { room, align, is_growable: max_size.is_some() };
         let cached = match request.address {
-            Some(address) => Some(self.take_scratch_at(address.get(), request, align)?),
-            None => self.take_cached(request, align)?,
+            Some(address) => Some(self.take_scratch_at(address.get(), request, needs)?),
+            None => self.take_cached(request, needs)?,
         };
         let (block, hit) = match cached {
             Some(block) => (block, true),
-            None => self.retry(request.size, |device, gathered| {
+            None => self.retry(self.before_a_miss(room), |device, gathered| {
                 let mut state = self.state();
-                let (want, from, mut cached) = self.take(&mut state, request, align)?;
+                let (want, from, mut cached) = self.take(&mut state, request, needs)?;
                 if cached.is_none()
                     && (gathered || from.has_far() || !state.lists.sets_apart(request))
                 {
@@ -144,7 +155,7 @@ impl<P: Front> Engine<P> {
                 Ok(supplied.map(|piece| {
                     let state = &mut *self.state();
                     state.blocks.counters.misses += u64::from(cached.is_none());
-                    (self.hand_out(state, piece, want, request), cached.is_some())
+                    (self.hand_out(state, piece, want, request, needs), cached.is_some())
                 }))
             })?,
         };
@@ -152,9 +163,23 @@ impl<P: Front> Engine<P> {
         Ok((block, tries.fresh))
     }
 
-    fn take_cached(&self, request: &Request, align: u64) -> Result<Option<Block>> {
-        if let Some(mut block) = (align == 1).then(|| P::take_kept(&self.caches, request)).flatten()
-        {
+    /// Returns `size`, and the least that the pool must reserve in order to hold it.
+    fn before_a_miss(&self, size: u64) -> (u64, u64) {
+        self.before_growing(Cache::Blocks, size);
+        let has_pages = self.memory.paging() != PagingMode::Off;
+        (
+            size,
+            if has_pages {
+                self.memory.committed(size)
+            } else {
+                self.state().placement.round(size)
+            },
+        )
+    }
+
+    fn take_cached(&self, request: &Request, needs: Needs) -> Result<Option<Block>> {
+        let is_usual = needs.align == 1 && !needs.is_growable;
+        if let Some(mut block) = is_usual.then(|| P::take_kept(&self.caches, request)).flatten() {
             if request.label.is_some() {
                 self.state().blocks.label(&mut block, request);
             }
@@ -162,14 +187,14 @@ impl<P: Front> Engine<P> {
         }
         let mut guard = self.state();
         let state = &mut *guard;
-        let (want, from, mut piece) = self.take(state, request, align)?;
+        let (want, from, mut piece) = self.take(state, request, needs)?;
         // A stream's own blocks that wait for a fence come before what others could use.
         let may_borrow = want.size < WORTH_A_POLL || !self.deferred.is_returning();
         if piece.is_none() && may_borrow && !state.lists.sets_apart(request) {
             piece = state.placement.borrow(want, from);
         }
         if let Some(piece) = piece {
-            return Ok(Some(self.hand_out(state, piece, want, request)));
+            return Ok(Some(self.hand_out(state, piece, want, request, needs)));
         }
         let list = state.lists.of(request.stream);
         if state.placement.missed((&self.caches, &mut state.blocks), list) {
@@ -180,10 +205,10 @@ impl<P: Front> Engine<P> {
     }
 
     #[cold]
-    fn take_scratch_at(&self, address: u64, request: &Request, align: u64) -> Result<Block> {
+    fn take_scratch_at(&self, address: u64, request: &Request, needs: Needs) -> Result<Block> {
         let state = &mut *self.state();
         self.check_thawed()?;
-        let (size, stream) = (request.size, request.stream);
+        let (Needs { room: size, align, .. }, stream) = (needs, request.stream);
         let is_aligned = address.is_multiple_of(align.max(self.settings.facts.alignment));
         let taken = self.deferred.capture_on(stream).filter(|_| is_aligned).and_then(|capture| {
             let list = state.lists.serving(stream, false, Some(capture));
@@ -195,7 +220,7 @@ impl<P: Front> Engine<P> {
             let why = "are not all scratch of a capture that the stream is in";
             Error::Invalid(format!("the {size} bytes at {address:#x} {why}"))
         })?;
-        Ok(self.hand_out(state, piece, want, request))
+        Ok(self.hand_out(state, piece, want, request, needs))
     }
 
     /// Tries the request's first list. Lists come and go, so they are looked up afresh under each
@@ -204,7 +229,7 @@ impl<P: Front> Engine<P> {
         &self,
         state: &mut State<P>,
         request: &Request,
-        align: u64,
+        Needs { room, align, .. }: Needs,
     ) -> Result<(Want, Sources, Option<Piece>)> {
         self.check_thawed()?;
         let State { placement, lists, .. } = state;
@@ -213,16 +238,27 @@ impl<P: Front> Engine<P> {
             false if capture.is_none() => lists.of(request.stream),
             apart => lists.serving(request.stream, apart, capture),
         };
-        let want = Want { size: placement.round(request.size), align, list };
+        let want = Want { size: placement.round(room), align, list };
         let from = lists.sources(request.stream, list, capture);
         Ok((want, from, if from.has_far() { None } else { placement.take(want) }))
     }
 
-    fn check_thawed(&self) -> Result<()> {
-        if self.deferred.is_frozen() { Err(Error::Frozen) } else { Ok(()) }
+    pub(super) fn check_thawed(&self) -> Result<()> {
+        if self.deferred.is_frozen() { Err(Error::Frozen) } else { self.check_unpaused() }
     }
 
-    fn hand_out(&self, state: &mut State<P>, piece: Piece, want: Want, request: &Request) -> Block {
+    pub(super) fn check_unpaused(&self) -> Result<()> {
+        if self.deferred.is_paused() { Err(Error::Paused) } else { Ok(()) }
+    }
+
+    fn hand_out(
+        &self,
+        state: &mut State<P>,
+        piece: Piece,
+        want: Want,
+        request: &Request,
+        needs: Needs,
+    ) -> Block {
         let capture = self.deferred.capture_on(request.stream);
         if capture.is_none() {
             if P::SPLITS && !state.lists.sets_apart(request) {
@@ -232,7 +268,7 @@ impl<P: Front> Engine<P> {
         }
         let flags = u64::from(capture.is_some()) * flag::MADE_IN_CAPTURE
             + u64::from(state.lists.sets_apart(request)) * flag::LONG_LIVED
-            + u64::from(P::KEEPS_BLOCKS && want.align > 1) * flag::OVER_ALIGNED;
+            + u64::from(P::KEEPS_BLOCKS && want.align > 1 || needs.is_growable) * flag::ODD_SIZE;
         let mut block = state.blocks.hand_out(piece, request, flags);
         state.blocks.label(&mut block, request);
         capture.inspect(|&capture| block.note_capture(capture));
@@ -241,7 +277,10 @@ impl<P: Front> Engine<P> {
 
     #[inline(never)]
     pub(super) fn free_slowly(&self, block: Block, token: u64) {
-        let (own, backing) = (block.stream(), Backing::of(token));
+        let (own, slot) = match Backing::of(token) {
+            Backing::Piece(slot) => (block.stream(), slot),
+            Backing::Growable(range) => return self.free_range(block, token, range),
+        };
         let (mut streams, mut fences, captures) =
             (block.other_streams(), Vec::new(), block.captures());
         if token & flag::ANY == 0 && block.is_unmarked() && self.deferred.capture_on(own).is_none()
@@ -251,117 +290,33 @@ impl<P: Front> Engine<P> {
                 Ok(Some(fence)) => fences.push(fence),
                 Err(_) => streams.push(own),
             }
-        } else if matches!(backing, Backing::Growable(_))
-            || !matches!(self.settings.facts.reuse, Reuse::Immediate | Reuse::SameStream)
-        {
+        } else if !matches!(self.settings.facts.reuse, Reuse::Immediate | Reuse::SameStream) {
             streams.push(own);
         }
         let mut guard = self.state();
         let State { placement, lists, blocks, .. } = &mut *guard;
-        let free = match backing {
-            Backing::Growable(range) => Free::new(
-                Freed::Range(range),
-                self.memory.committed(block.size()),
-                Destination::Device,
-            ),
-            Backing::Piece(slot) => {
-                let (piece, role) =
-                    (placement.piece(slot), lists.role(own, token & flag::LONG_LIVED != 0));
-                let made_inside = token & flag::MADE_IN_CAPTURE != 0;
-                let reuse = match captures[..] {
-                    [] => Some(role),
-                    [only] if made_inside && self.deferred.capture_on(own) == Some(only) => {
-                        Some(Role::Capture(only, Some(own)))
-                    }
-                    _ => None,
-                };
-                if let Some(role) = reuse.filter(|_| streams.is_empty() && fences.is_empty()) {
-                    lists.put(placement, &[piece], role);
-                    blocks.take_back(block, token, piece.size);
-                    drop(guard);
-                    return self.evict_if_needed();
-                }
-                // The next graph of its group may be launched on any stream.
-                let is_scratch = made_inside && self.settings.facts.reuse == Reuse::SameStream;
-                streams.extend(is_scratch.then_some(own));
-                Free { is_scratch, ..free_of(vec![piece], role, Destination::Cache) }
+        let (piece, role) = (placement.piece(slot), lists.role(own, token & flag::LONG_LIVED != 0));
+        let made_inside = token & flag::MADE_IN_CAPTURE != 0;
+        let reuse = match captures[..] {
+            [] => Some(role),
+            [only] if made_inside && self.deferred.capture_on(own) == Some(only) => {
+                Some(Role::Capture(only, Some(own)))
             }
+            _ => None,
         };
+        if let Some(role) = reuse.filter(|_| streams.is_empty() && fences.is_empty()) {
+            lists.put(placement, &[piece], role);
+            blocks.take_back(block, token, piece.size);
+            drop(guard);
+            return self.evict_if_needed();
+        }
+        // The next graph of its group may be launched on any stream.
+        let is_scratch = made_inside && self.settings.facts.reuse == Reuse::SameStream;
+        streams.extend(is_scratch.then_some(own));
+        let free = free_of(vec![piece], role, Destination::Cache);
         blocks.take_back(block, token, free.bytes);
-        self.deferred.push(Free { streams, fences, captures, ..free });
+        self.deferred.push(Free { streams, fences, captures, is_scratch, ..free });
         drop(guard);
         self.after_deferring();
-    }
-}
-
-/// Growing in place.
-impl<P: Front> Engine<P> {
-    pub(super) fn serve_growable(&self, request: &Request, max_size: u64) -> Result<Block> {
-        let span @ 1.. = self.memory.span(request, max_size)? else {
-            return Ok(Block::empty(
-                request.checked_align(self.settings.facts.alignment)?,
-                request.stream,
-            ));
-        };
-        self.deferred.notice_fork(request.stream, &**self.backend());
-        let mut block = self.retry(request.size, |device, _| {
-            self.check_thawed()?;
-            let range = device.reserve_growable(span)?;
-            let blocks = &mut self.state().blocks;
-            blocks.set_region(range, Some(device.region(range).clone()));
-            let mut block = blocks.hand_out_growable(range, request.stream);
-            blocks.label(&mut block, request);
-            self.deferred.join_capture(&block, request.stream);
-            Ok(Attempt::Done(block))
-        })?;
-        if let Err(error) = self.grow_in_place(&mut block, request.size) {
-            self.deallocate(block)?;
-            return Err(error);
-        }
-        Ok(block)
-    }
-
-    pub(super) fn grow_in_place(&self, block: &mut Block, size: u64) -> Result<()> {
-        let Some((token, offset)) = check_growth(block, self.settings.owner, size)? else {
-            return Ok(());
-        };
-        let more = size - block.size();
-        self.retry(more, |device, _| {
-            self.check_thawed()?;
-            let mut state = self.state();
-            let padded = match Backing::of(token) {
-                Backing::Growable(range) => {
-                    let len = self.memory.committed(size) - self.memory.committed(block.size());
-                    drop(state);
-                    if self.is_hopeless(device, len) {
-                        return Ok(Attempt::Hopeless);
-                    }
-                    Attempt::Done(device.grow(range, len).map(|()| len)?)
-                }
-                Backing::Piece(slot) => {
-                    let held = state.placement.piece(slot).size;
-                    if size <= held {
-                        state.blocks.grown(token, more, 0);
-                        return Ok(Attempt::Done(()));
-                    }
-                    let State { placement, blocks, .. } = &mut *state;
-                    placement.flush(&self.caches, blocks, Some(PlanExit::OtherUse));
-                    let State { lists, .. } = &mut *state;
-                    let (stream, apart) = (block.stream(), token & flag::LONG_LIVED != 0);
-                    let list = lists.serving(stream, apart, self.deferred.capture_on(stream));
-                    let want = Want { size: state.placement.round(size) - held, align: 1, list };
-                    let Claim::Pages(window) = state.placement.claim(want, Site::After(slot))
-                    else {
-                        return Err(no_space_after());
-                    };
-                    drop(state);
-                    self.back(device, window, &mut Tries::default())?.map(|_| want.size)
-                }
-            };
-            Ok(padded.map(|padded| self.state().blocks.grown(token, more, padded)))
-        })?;
-        // SAFETY: its memory now reaches `size` bytes, all backed and the block's own.
-        unsafe { block.reframe(offset, size) };
-        Ok(())
     }
 }

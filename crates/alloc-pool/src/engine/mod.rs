@@ -2,9 +2,14 @@
 //!
 //! The `state` lock is never held across a device call, so a hit waits for no driver. The device
 //! guard is held across calls that take, move or release memory, and is taken first. Fences are
-//! recorded, asked about and waited for under neither, and no user code runs under either.
+//! recorded, asked about and waited for under neither, and no user code runs under either. Only
+//! the copies of a pause are waited for under the guard, which keeps their pages in place.
 
 mod blocks;
+mod budget;
+mod growing;
+mod idle_pages;
+mod pause;
 #[cfg(feature = "plan")]
 mod planning;
 mod release;
@@ -13,18 +18,19 @@ mod streams;
 mod supply;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
-use millpond_alloc_core::internal::{Deferred, events};
+use millpond_alloc_core::internal::{Deferred, Member, Patience, events};
 use millpond_alloc_core::{
-    Allocator, Backend, Block, CaptureId, Error, ForeignBlock, PagingMode, PlanExit, Request,
-    Result, Reuse, Snapshot, Stats, Stream,
+    Allocator, Backend, Block, CaptureId, Error, ForeignBlock, Handler, Keep, Paging, PagingMode,
+    PlanExit, Request, Result, Reuse, Snapshot, Stats, Stream,
 };
 
 use crate::blocks::{Blocks, flag};
 use crate::free_lists::{FreeLists, Freed};
 use crate::front::Front;
+use crate::growables::Growables;
 use crate::lock::{Guard, Lock};
 use crate::memory::Memory;
 use crate::report;
@@ -37,6 +43,8 @@ pub(crate) struct Engine<P: Front> {
     on_step: fn(&Self),
     on_start: fn(&Self),
     memory: Memory,
+    /// Where a pause keeps its copy, unless it is told of another place.
+    host: OnceLock<Arc<dyn Allocator>>,
     /// What enters it or leaves it for the cache does so under the `state` lock, as do the start
     /// and end of a freeze or a capture's scope.
     deferred: Deferred<Freed>,
@@ -48,6 +56,9 @@ struct State<P> {
     placement: P,
     lists: FreeLists,
     blocks: Blocks,
+    growables: Growables,
+    /// By [`budget::Cache`].
+    patience: [Patience; 3],
     max_cached: Option<u64>,
     /// A `reset` came during a freeze or a capture's scope, and could not drop the cache.
     trim_at_thaw: bool,
@@ -55,17 +66,39 @@ struct State<P> {
     ended: Vec<(CaptureId, Stream)>,
 }
 
+impl<P> State<P> {
+    /// What `max_cached` leaves for the placement.
+    fn cap(&self) -> Option<u64> {
+        self.max_cached.map(|cap| cap.saturating_sub(self.growables.cached()))
+    }
+
+    fn parts(&self) -> report::Parts<'_, P> {
+        let Self { placement, lists, blocks, growables, .. } = self;
+        report::Parts { placement, lists, blocks, growables }
+    }
+}
+
 impl<P: Front> Engine<P> {
     pub(crate) fn new(settings: Settings, placement: P, caches: P::Caches) -> Self {
-        let Settings { backend, facts, owner, paging, .. } = &settings;
+        let Settings { backend, facts, owner, paging, account, .. } = &settings;
         let lists = FreeLists::new(facts.reuse, P::SPLITS && *paging == PagingMode::Off);
         let blocks = Blocks::new(*owner);
-        let (max_cached, trim_at_thaw, ended) = Default::default();
-        let state = State { placement, lists, blocks, max_cached, trim_at_thaw, ended };
-        let memory = Memory::new(backend.clone(), facts.clone(), *paging);
+        let growables = Growables::new(backend.paging().map_or(1, Paging::page_size));
+        let (patience, max_cached, trim_at_thaw, ended) = Default::default();
+        let state = State {
+            placement,
+            lists,
+            blocks,
+            growables,
+            patience,
+            max_cached,
+            trim_at_thaw,
+            ended,
+        };
+        let memory = Memory::new(backend.clone(), facts.clone(), *paging, account.usage().clone());
         let state = CachePadded::new(Lock::new(state));
-        let deferred = Deferred::default();
-        Self { settings, caches, on_step: |_| {}, on_start: |_| {}, memory, deferred, state }
+        let (host, deferred) = Default::default();
+        Self { settings, caches, on_step: |_| {}, on_start: |_| {}, memory, host, deferred, state }
     }
 
     #[inline]
@@ -75,12 +108,13 @@ impl<P: Front> Engine<P> {
         state
     }
 
-    /// The stats that cost little to find.
+    /// The stats that cost little to find, as if no page were paused.
     fn totals(&self, state: &State<P>) -> Stats {
         let mut stats = state.blocks.counters.stats();
         self.memory.report(&mut stats);
         self.deferred.report(&mut stats);
         stats.held += state.lists.held(&state.placement);
+        stats.pending += state.growables.waiting();
         stats.max_cached = state.max_cached;
         stats.with_rest_cached()
     }
@@ -91,6 +125,8 @@ impl<P: Front> Engine<P> {
         let mut stats = self.totals(state);
         (stats.planned, stats.plan_exit) = (front.planned, front.plan_exit);
         stats.cached_blocks = front.cached_blocks + state.lists.count(&state.placement, true);
+        let held = report::held_pages(&state.growables, &self.deferred);
+        (stats.pending, stats.held) = (stats.pending - held, stats.held + held);
         if self.deferred.is_frozen() {
             // None of it can be handed out or given back.
             (stats.held, stats.cached, stats.cached_blocks) = (stats.held + stats.cached, 0, 0);
@@ -128,7 +164,17 @@ unsafe impl<P: Front> Allocator for Engine<P> {
     }
 
     fn stats(&self) -> Stats {
-        self.full_stats(&mut self.state()).0
+        let mut stats = self.full_stats(&mut self.state()).0;
+        let own_host = self.host.get().map_or(0, |host| host.stats().reserved);
+        (stats.tag, stats.host) = (self.settings.account.tag(), own_host.max(self.memory.kept()));
+        if self.deferred.is_paused() {
+            // What a fault has kept from going back is on its way there.
+            (stats.reserved, stats.paused) =
+                (self.memory.usage().reserved(), Some(self.memory.paused()));
+            (stats.live, stats.padding, stats.pending) = (0, 0, stats.reserved);
+            (stats.held, stats.cached, stats.cached_blocks) = (0, 0, 0);
+        }
+        stats
     }
 
     fn allocate_zeroed(&self, request: &Request) -> Result<Block> {
@@ -147,23 +193,42 @@ unsafe impl<P: Front> Allocator for Engine<P> {
 
     fn allocate_growable(&self, request: &Request, max_size: u64) -> Result<Block> {
         self.count_failure(self.serve_growable(request, max_size))
-            .inspect(|_| events::allocated(&self.settings.facts.name, request, false))
     }
 
     fn grow(&self, block: &mut Block, size: u64) -> Result<()> {
         self.grow_in_place(block, size)
     }
 
+    fn shrink(&self, block: &mut Block, size: u64) -> Result<()> {
+        self.shrink_in_place(block, size)
+    }
+
+    unsafe fn fork(&self, from: &Block, request: &Request, max_size: u64) -> Result<Block> {
+        match self.serve_fork(from, request, max_size) {
+            refused @ Err(Error::Unsupported(_)) => refused,
+            served => self.count_failure(served),
+        }
+    }
+
     fn trim(&self) -> Result<u64> {
         let _flush = self.flush(Some(PlanExit::MemoryNeeded));
         let before = self.memory.usage().released();
         self.release_all()?;
+        self.trim_host()?;
         Ok(self.memory.usage().released().wrapping_sub(before))
     }
 
     fn set_limit(&self, limit: Option<u64>) -> Result<()> {
+        if let Some(budget) = self.settings.account.led_budget() {
+            return budget.set_limit(limit);
+        }
         self.memory.lock().map(|_device| self.memory.usage().set_limit(limit))?;
-        self.apply_caps(false)
+        self.apply_limit()
+    }
+
+    fn set_handler(&self, handler: Option<Handler>) -> Result<()> {
+        self.settings.account.set_handler(handler);
+        Ok(())
     }
 
     fn set_max_cached(&self, max_cached: Option<u64>) -> Result<()> {
@@ -198,6 +263,7 @@ unsafe impl<P: Front> Allocator for Engine<P> {
     fn freeze(&self) -> Result<()> {
         let _locks = (self.flush(None), self.memory.lock()?);
         let _state = self.state();
+        self.check_unpaused()?;
         self.deferred.set_frozen(true);
         Ok(())
     }
@@ -211,6 +277,19 @@ unsafe impl<P: Front> Allocator for Engine<P> {
 
     fn is_frozen(&self) -> bool {
         self.deferred.is_frozen()
+    }
+
+    unsafe fn pause(&self, keep: Keep) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.go_to_sleep(keep) }
+    }
+
+    fn resume(&self) -> Result<()> {
+        self.wake()
+    }
+
+    fn is_paused(&self) -> bool {
+        self.deferred.is_paused()
     }
 
     fn begin_capture(&self, stream: Stream) -> Result<CaptureId> {
@@ -241,17 +320,18 @@ unsafe impl<P: Front> Allocator for Engine<P> {
 
     fn snapshot(&self) -> Result<Snapshot> {
         let (_flush, device) = (self.flush(None), self.memory.lock()?);
-        let State { placement, lists, blocks, .. } = &*self.state();
-        Ok(report::snapshot(placement, lists, blocks, &self.deferred, &device))
+        if self.deferred.is_paused() {
+            return Ok(Snapshot::default());
+        }
+        Ok(report::snapshot(&self.state().parts(), &self.deferred, &device))
     }
 
     fn verify(&self) -> Result<()> {
         let device = self.memory.lock()?;
         let state = &mut *self.state();
         let (stats, kept) = self.full_stats(state);
-        let State { placement, lists, blocks, .. } = state;
-        placement.verify().map_err(Error::Corrupt)?;
-        let snapshot = report::snapshot(placement, lists, blocks, &self.deferred, &device);
+        state.placement.verify().and(state.growables.verify()).map_err(Error::Corrupt)?;
+        let snapshot = report::snapshot(&state.parts(), &self.deferred, &device);
         report::verify(&stats, &snapshot, kept, self.memory.stale())
     }
 }

@@ -60,14 +60,14 @@ impl Engine<Planner> {
     fn try_start(&self) -> Result<bool> {
         let mut state = self.state();
         let (totals, over) = (self.totals(&state), self.over_limit() > 0);
-        let wants = match state.placement.prepare(&totals, over, self.deferred.can_release()) {
+        let wants = match state.placement.prepare(&totals, over, self.deferred.can_hit()) {
             Start::Settled(kept) => return Ok(kept),
             Start::Needs(wants) => wants,
         };
         drop(state);
         let taken = (0..).zip(wants).try_for_each(|(index, want)| self.take_arena(index, want));
         let mut state = self.state();
-        let can_release = self.deferred.can_release();
+        let can_release = self.deferred.can_hit();
         if !state.placement.start(can_release) {
             return taken.map(|()| !can_release);
         }
@@ -88,7 +88,10 @@ impl Engine<Planner> {
         self.try_each_step(&mut |device, _| {
             let mut guard = self.state();
             let State { placement: planner, lists, .. } = &mut *guard;
-            if planner.arena_count() != index || !lists.is_cached(want.list) || self.is_frozen() {
+            if planner.arena_count() != index
+                || !lists.is_cached(want.list)
+                || self.check_thawed().is_err()
+            {
                 return Ok(Attempt::Hopeless);
             }
             let cached = planner.take(want).or_else(|| planner.borrow(want, from));

@@ -68,9 +68,16 @@ impl<P: Front> Engine<P> {
 
 /// Receiving it.
 impl<P: Front> Engine<P> {
-    fn take_back(&self, State { placement, lists, .. }: &mut State<P>) {
-        while let Some(Freed::Pieces(pieces, role)) = self.deferred.pop(Destination::Cache) {
-            lists.put(placement, &pieces, role);
+    fn take_back(&self, state: &mut State<P>) {
+        while let Some(freed) = self.deferred.pop(Destination::Cache) {
+            match freed {
+                Freed::Pieces(pieces, role) => state.lists.put(&mut state.placement, &pieces, role),
+                Freed::Pages(left) => {
+                    state.growables.take_back(left, None);
+                    self.cap_placement(state);
+                }
+                Freed::Range(_) => unreachable!("an empty range goes to the device"),
+            }
         }
     }
 
@@ -79,7 +86,7 @@ impl<P: Front> Engine<P> {
         let _ = self.deferred.fence(&**self.backend());
         let mut state = self.state();
         self.take_back(&mut state);
-        let over_cap = state.placement.is_over_cap() && self.deferred.can_release();
+        let over_cap = self.is_over_cap(&state);
         drop(state);
         if over_cap || self.deferred.has_ready(Destination::Device) {
             self.catch_up();
@@ -117,8 +124,9 @@ impl<P: Front> Engine<P> {
         while let Some(freed) = self.deferred.pop(Destination::Device) {
             let pieces = match freed {
                 Freed::Pieces(pieces, _) => pieces,
+                Freed::Pages(_) => unreachable!("those go to the cache"),
                 Freed::Range(range) => {
-                    // SAFETY: it is empty or was freed, and nothing holds it any more.
+                    // SAFETY: it is empty, and nothing holds it any more.
                     result = result.and(unsafe { self.release_region(device, range) });
                     continue;
                 }
@@ -145,7 +153,7 @@ impl<P: Front> Engine<P> {
 
     /// # Safety
     /// No block lies in it, and nothing will touch it.
-    unsafe fn release_region(
+    pub(super) unsafe fn release_region(
         &self,
         device: &mut DeviceGuard<'_>,
         index: RegionIndex,
@@ -166,39 +174,50 @@ impl<P: Front> Engine<P> {
         }
     }
 
+    /// While live blocks keep the pool over its limit, each free evicts.
+    fn cap_placement(&self, state: &mut State<P>) {
+        state.placement.cap_idle(if self.over_limit() > 0 { Some(0) } else { state.cap() });
+    }
+
     /// Starts the oldest idle memory back to the device, until both caps hold. Never waits.
     fn evict(&self) -> Result<()> {
         let _flush = self.flush(None);
-        let reclaimed = self.reclaim();
+        let reclaimed = self.reclaim().and_then(|mut device| {
+            let excess = self.excess_pages(&self.state());
+            self.release_pages(&mut device, excess).map(|_| device)
+        });
         let mut guard = self.state();
         let state = &mut *guard;
-        state.placement.cap_idle(state.max_cached);
+        let sent_pages = self.send_off_pages(state);
+        state.placement.cap_idle(state.cap());
         let excess = self.withdraw(state, Pick::Excess, |_| true);
         self.send(state, excess, Destination::Device);
         if let over @ 1.. = self.over_limit() {
             let idle = self.withdraw(state, Pick::Idle(over), |_| true);
             self.send(state, idle, Destination::Device);
-            // While live blocks keep it over the limit, each free evicts.
-            state.placement.cap_idle(if self.over_limit() > 0 {
-                Some(0)
-            } else {
-                state.max_cached
-            });
+            self.cap_placement(state);
         }
         drop(guard);
         self.release_ready(&mut reclaimed?)?;
         self.deferred.fence(&**self.backend())?;
-        if self.deferred.has_ready(Destination::Device) {
-            self.release_ready(&mut self.memory.lock()?)?;
+        if self.deferred.has_ready(Destination::Device) || sent_pages {
+            let mut device = self.collect()?;
+            let excess = self.excess_pages(&self.state());
+            self.release_pages(&mut device, excess)?;
         }
         Ok(())
     }
 
     #[inline(never)]
     pub(super) fn evict_if_needed(&self) {
-        if self.state().placement.is_over_cap() && self.deferred.can_release() {
+        if self.is_over_cap(&self.state()) {
             self.catch_up();
         }
+    }
+
+    fn is_over_cap(&self, state: &State<P>) -> bool {
+        (state.placement.is_over_cap() || self.excess_pages(state) > 0)
+            && self.deferred.can_release()
     }
 
     /// Does the releasing that a free made necessary, or that a freeze or a capture put off.
@@ -219,7 +238,10 @@ impl<P: Front> Engine<P> {
             if over && merge {
                 self.gather(2);
             }
-            if over || self.deferred.leaving() > 0 {
+            if over
+                || self.deferred.leaving() > 0
+                || self.state().growables.waiting() > 0 && less_cached
+            {
                 self.drain()?;
                 self.evict()?;
             }
@@ -238,7 +260,10 @@ impl<P: Front> Engine<P> {
         self.send(&mut state, idle, Destination::Device);
         drop(state);
         self.drain()?;
+        self.ask_about_pages()?;
+        self.wait_for_pages(usize::MAX)?;
         let mut device = self.memory.lock()?;
+        self.release_pages(&mut device, u64::MAX)?;
         if self.deferred.can_release() { device.retry() } else { Ok(()) }
     }
 

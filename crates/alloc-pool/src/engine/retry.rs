@@ -5,9 +5,9 @@
 //! 2. Release or move idle memory, with that of threads' caches and of a plan.
 //! 3. Wait for as few fences as will do.
 //! 4. Gather the free ranges of all streams, so that they merge.
-//! 5. Call the user's handler, and start again if it helped.
+//! 5. Take the idle memory of the budget's other pools, or else call the handlers, and start again.
 
-use millpond_alloc_core::internal::{Destination, events};
+use millpond_alloc_core::internal::Destination;
 use millpond_alloc_core::{Allocator, Error, OutOfMemory, Result};
 
 use super::Engine;
@@ -16,49 +16,43 @@ use crate::front::Front;
 use crate::memory::DeviceGuard;
 use crate::placement::Pick;
 
-/// How often a handler may ask for a retry without having freed anything in this pool. It may
-/// have freed another pool's memory on the same device, which we cannot see.
-const BLIND_RETRIES: u32 = 3;
-
 /// How often one request starts over because other threads got in between.
 const RACES: u32 = 8;
 
 impl<P: Front> Engine<P> {
     /// Repeats `attempt`, which is told whether step 4 has run, until a request of `size` bytes
-    /// is served or nothing is left to try.
+    /// is served or nothing is left to try. To serve it, the pool must reserve `least` in all.
     pub(super) fn retry<T>(
         &self,
-        size: u64,
+        (size, least): (u64, u64),
         mut attempt: impl FnMut(&mut DeviceGuard<'_>, bool) -> Result<Attempt<T>>,
     ) -> Result<T> {
-        let mut blind_retries = 0;
-        loop {
-            let result = self.try_each_step(&mut attempt);
-            // Blocks that came back may have taken the cache past its cap, whatever the outcome.
-            self.evict_if_needed();
-            if let Some(value) = result? {
-                return Ok(value);
-            }
-            let report = self.out_of_memory(size);
-            events::out_of_memory(&report);
-            let again = self.settings.handler.as_ref().is_some_and(|handler| handler.call(&report));
-            blind_retries += u32::from(self.totals(&self.state()).live >= report.stats.live);
-            if !again || blind_retries > BLIND_RETRIES {
-                return Err(report.into());
-            }
-        }
+        let most =
+            || self.memory.usage().limit().unwrap_or(u64::MAX).min(self.settings.facts.total);
+        self.settings.account.persist(
+            (self, size),
+            || least > most(),
+            || self.out_of_memory(size),
+            || {
+                let result = self.try_each_step(&mut attempt);
+                // Blocks that came back may have taken the cache past its cap, whatever the outcome.
+                self.evict_if_needed();
+                result
+            },
+        )
     }
 
     fn out_of_memory(&self, size: u64) -> OutOfMemory {
-        let state = &mut *self.state();
-        let mut report =
-            OutOfMemory::new(&self.settings.facts.name, size, self.full_stats(state).0);
-        report.largest_free = state.lists.largest(&state.placement);
+        let mut report = OutOfMemory::new(&self.settings.facts.name, size, self.stats());
+        let state = self.state();
+        if !self.deferred.is_paused() {
+            report.largest_free = state.lists.largest(&state.placement);
+        }
         report.note_labels(state.blocks.labels().map(|(_, label, size)| (label, size)));
         report
     }
 
-    /// All the steps but the handler.
+    /// All the steps but the last.
     pub(super) fn try_each_step<T>(
         &self,
         attempt: &mut impl FnMut(&mut DeviceGuard<'_>, bool) -> Result<Attempt<T>>,
@@ -68,7 +62,7 @@ impl<P: Front> Engine<P> {
             let mut device = self.reclaim()?;
             let popped = self.deferred.popped();
             let mut outcome = match attempt(&mut device, gathered_at.is_some()) {
-                Err(Error::DeviceFull(bytes)) => self.make_room(bytes),
+                Err(Error::DeviceFull(bytes)) => self.make_room(&mut device, bytes)?,
                 outcome => outcome?,
             };
             // Under the guard, or another thread could relax the plan first, and we would take
@@ -93,6 +87,8 @@ impl<P: Front> Engine<P> {
                 _ if P::KEEPS_BLOCKS && flush.is_none() => flush = self.flush(None),
                 Attempt::Hopeless => return Ok(None),
                 Attempt::Short(bytes) if self.deferred.wait_for_bytes(backend, bytes)? => {}
+                Attempt::Short(_)
+                    if self.state().growables.cached() > 0 && self.wait_for_pages(1)? => {}
                 Attempt::Short(_) if races < RACES && self.deferred.popped() != popped => {
                     races += 1
                 }
@@ -112,14 +108,21 @@ impl<P: Front> Engine<P> {
 
     /// Starts `bytes` of idle memory on its way to where another try can use it: memory that no
     /// work can touch goes back to the device, and the rest becomes spare after a fence.
-    pub(super) fn make_room<T>(&self, bytes: u64) -> Attempt<T> {
+    pub(super) fn make_room<T>(
+        &self,
+        device: &mut DeviceGuard<'_>,
+        bytes: u64,
+    ) -> Result<Attempt<T>> {
+        if self.release_pages(device, bytes)? {
+            return Ok(Attempt::Again(None));
+        }
         let state = &mut *self.state();
         for (busy, to) in [(false, Destination::Device), (true, Destination::Cache)] {
             let idle = self.withdraw(state, Pick::Idle(bytes), |stream| stream.is_some() == busy);
             if !idle.is_empty() {
-                return Attempt::Again(self.send(state, idle, to));
+                return Ok(Attempt::Again(self.send(state, idle, to)));
             }
         }
-        Attempt::Short(bytes)
+        Ok(Attempt::Short(bytes))
     }
 }

@@ -78,16 +78,19 @@ impl<P: Front> Engine<P> {
         if self.deferred.is_open(capture) {
             return self.deferred.resume_capture(capture, stream);
         }
+        self.check_unpaused()?;
         let _flush = self.flush(Some(PlanExit::OtherUse));
         // Nothing can be waited for inside the scope, so other streams' memory is made usable now.
         if self.settings.facts.reuse == Reuse::SameStream {
             self.drain()?;
             self.gather(1);
+            self.wait_for_pages(usize::MAX)?;
         }
         self.drain()?;
         self.deferred.wait_for_scratch(capture, &**self.backend())?;
         let _device = self.memory.lock()?;
         let State { placement, lists, blocks, .. } = &mut *self.state();
+        self.check_unpaused()?;
         self.deferred.resume_capture(capture, stream)?;
         placement.flush(&self.caches, blocks, Some(PlanExit::OtherUse));
         for freed in self.deferred.take_scratch(capture) {

@@ -167,7 +167,7 @@ impl<P: Front> Engine<P> {
             },
             0 => Ok(Attempt::Done(())),
             // Room is made while the window still stands, so that its own pages are not chosen.
-            lacking => Ok(self.make_room(lacking)),
+            lacking => self.make_room(device, lacking),
         });
         let settled = self.state().placement.settle(window);
         if let Err(Some(range)) = settled {

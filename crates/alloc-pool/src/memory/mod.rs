@@ -1,24 +1,22 @@
 //! What a pool has taken from its device: regions, address ranges and their pages, and the limit.
 //!
-//! All of it changes under one [`DeviceGuard`], so reserved bytes stay under the limit with no
-//! further protocol. A verb that lacks room fails with [`Error::DeviceFull`] and the bytes that
+//! All of it changes under one [`DeviceGuard`], so only another pool of the budget can take the
+//! room that a verb has seen. A verb that lacks room fails with [`Error::DeviceFull`] and the bytes that
 //! it lacks.
 
 mod growable;
 mod pages;
+mod pause;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use millpond_alloc_core::internal::{Locked, PageTable, Usage, events, lock};
+use millpond_alloc_core::internal::{Locked, PageTable, Sleep, Usage, events, lock, this_thread};
 use millpond_alloc_core::{
     Backend, Error, Facts, Location, PagingMode, Region, Result, Stats, Stream,
 };
 
-pub(crate) use growable::Growable;
-
-use crate::lock::this_thread;
 use crate::piece::{Area, RegionIndex, Want};
 
 /// Offsets of a region whose memory came from the device in this very call.
@@ -31,7 +29,10 @@ pub(crate) struct Memory {
     regions: Mutex<Regions>,
     /// The thread that has the guard, or zero.
     holder: AtomicUsize,
+    /// These three follow from `regions`, for the stats.
     stale: AtomicU64,
+    paused: AtomicU64,
+    kept: AtomicU64,
     paging: PagingMode,
     /// Why paging was given up.
     refused: OnceLock<String>,
@@ -44,6 +45,7 @@ struct Regions {
     /// Whether a shared range has ever had a page and, until then, why the last try failed.
     has_paged: bool,
     refusal: Option<String>,
+    sleep: Option<Sleep>,
 }
 
 #[derive(Clone, Copy)]
@@ -54,7 +56,8 @@ enum Kind {
     Range,
     /// Addresses at which pages of those are mapped a second time.
     Stitch,
-    Growable(Growable),
+    /// Addresses that serve one growable block at a time.
+    Growable,
 }
 
 impl Drop for Regions {
@@ -65,12 +68,17 @@ impl Drop for Regions {
 }
 
 impl Memory {
-    pub(crate) fn new(backend: Arc<dyn Backend>, facts: Facts, paging: PagingMode) -> Self {
-        let (usage, entries, unused, holder, stale): (Arc<Usage>, _, _, _, _) = Default::default();
+    pub(crate) fn new(
+        backend: Arc<dyn Backend>,
+        facts: Facts,
+        paging: PagingMode,
+        usage: Arc<Usage>,
+    ) -> Self {
+        let (entries, unused, has_paged, refusal, sleep) = Default::default();
+        let (holder, stale, paused, kept, refused) = Default::default();
         let pages = PageTable::new(backend.clone(), usage.clone());
-        let regions =
-            Mutex::new(Regions { pages, entries, unused, has_paged: false, refusal: None });
-        Self { backend, facts, usage, regions, holder, stale, paging, refused: OnceLock::new() }
+        let regions = Mutex::new(Regions { pages, entries, unused, has_paged, refusal, sleep });
+        Self { backend, facts, usage, regions, holder, stale, paused, kept, paging, refused }
     }
 
     pub(crate) fn usage(&self) -> &Usage {
@@ -91,9 +99,10 @@ impl Memory {
         self.refused.get().map_or(self.paging, |_| PagingMode::Off)
     }
 
-    /// Fills in its columns of the stats.
+    /// Fills in its columns of the stats, as if no page were paused.
     pub(crate) fn report(&self, stats: &mut Stats) {
         self.usage.report(stats);
+        stats.reserved += self.paused();
         stats.pending += self.stale();
         (stats.paging, stats.paging_refused) = (self.paging(), self.refused.get().cloned());
     }
@@ -134,7 +143,8 @@ impl Memory {
 }
 
 /// The right to take, move and release memory. It is never held while a fence is recorded, asked
-/// about or waited for, since a back end may run its user's callbacks then.
+/// about or waited for, since a back end may run its user's callbacks then. Only a pause and a resume do
+/// so, whose back end promises to run none.
 pub(crate) struct DeviceGuard<'a> {
     memory: &'a Memory,
     regions: Locked<'a, Regions>,
@@ -155,6 +165,8 @@ impl Drop for Evicted<'_> {
 impl Drop for DeviceGuard<'_> {
     fn drop(&mut self) {
         self.memory.stale.store(self.regions.pages.stale_bytes(), Relaxed);
+        self.memory.paused.store(self.regions.pages.paused_bytes(), Relaxed);
+        self.memory.kept.store(self.regions.sleep.as_ref().map_or(0, Sleep::kept), Relaxed);
         self.memory.holder.store(0, Relaxed);
     }
 }
@@ -222,15 +234,11 @@ impl DeviceGuard<'_> {
             return Ok(());
         };
         self.regions.unused.push(index);
-        self.evicted.1 += match kind {
-            Kind::Whole => region.size(),
-            Kind::Range | Kind::Stitch => 0,
-            Kind::Growable(growable) => growable.committed,
-        };
         if !matches!(kind, Kind::Whole) {
             // SAFETY: the caller's promise is passed on.
             return unsafe { self.regions.pages.release(region) };
         }
+        self.evicted.1 += region.size();
         if let Some(region) = Arc::into_inner(region) {
             // SAFETY: as above.
             unsafe { self.memory.usage.release(&*self.memory.backend, region) };
@@ -262,7 +270,8 @@ mod tests {
     #[test]
     fn a_region_shrinks_to_the_limit_and_a_refusal_names_what_is_lacking() -> Result<()> {
         let backend = NullDevice::builder().fixed().build()?;
-        let memory = Memory::new(backend.clone(), backend.facts().clone(), PagingMode::Off);
+        let memory =
+            Memory::new(backend.clone(), backend.facts().clone(), PagingMode::Off, Arc::default());
         memory.usage().set_limit(Some(10 * MIB));
         let (mut device, want) = (memory.lock()?, Want { size: 4 * MIB, align: 1, list: 0 });
         let area = device.acquire(want, 8 * MIB)?;

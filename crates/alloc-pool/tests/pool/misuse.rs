@@ -1,7 +1,7 @@
 //! Bad requests, awkward handlers and odd orders of dropping.
 
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use millpond_alloc_core::{
@@ -155,20 +155,6 @@ fn a_handler_may_free_read_allocate_and_panic() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn a_handler_that_never_helps_is_given_up_on() -> Result<()> {
-    for policy in pools() {
-        let calls = Arc::new(AtomicU32::new(0));
-        let counter = calls.clone();
-        let builder = Pool::builder(null().build()?).policy(policy).limit(MIB);
-        let pool =
-            builder.on_out_of_memory(move |_| counter.fetch_add(1, Relaxed) < 100).build()?;
-        assert_out_of_memory(take(&pool, GIB));
-        assert!((1..10).contains(&calls.load(Relaxed)));
-    }
-    Ok(())
-}
-
 /// Owns a block and keeps its pool alive.
 struct Guard(Pool, Option<Block>);
 
@@ -211,9 +197,10 @@ fn a_handler_can_spill_into_a_pool_that_needs_its_own_handler() -> Result<()> {
     let asked = Arc::new(AtomicBool::new(false));
     let note = asked.clone();
     let last_resort = move |_: &_| note.swap(true, Relaxed);
-    let host = Pool::builder(null().build()?).limit(0).on_out_of_memory(last_resort).build()?;
+    let full = || null().on_call(|_| Err(Error::DeviceFull(0))).build();
+    let host = Pool::builder(full()?).on_out_of_memory(last_resort).build()?;
     let spill = move |_: &_| take(&host, MIB).is_ok();
-    let pool = Pool::builder(null().build()?).limit(0).on_out_of_memory(spill).build()?;
+    let pool = Pool::builder(full()?).on_out_of_memory(spill).build()?;
     assert_out_of_memory(take(&pool, MIB));
     assert!(asked.load(Relaxed));
     Ok(())

@@ -10,13 +10,15 @@ use millpond_alloc_core::{Backend, Block, Capture, Fence, GraphGroup, Reuse, Str
 use crate::support::{Device, Extent};
 
 /// Bytes, and all that has a claim on them.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Claim {
     pub(crate) place: Extent,
     pub(crate) work: Vec<Fence>,
     graphs: Vec<Branch>,
     /// The group in whose scope it was allocated.
     made_in: Option<u32>,
+    /// The block that shrank away from these bytes, and may grow into them again.
+    left_by: Option<Extent>,
 }
 
 /// One stream of one graph. Only its own work is in order.
@@ -56,7 +58,8 @@ impl Model {
         let (place, stream) = (Extent::of(&block), block.stream());
         self.check_available(place, stream, None);
         let made_in = self.recording_on(stream).map(|branch| branch.group);
-        self.live.push((block, Claim { place, work: Vec::new(), graphs: Vec::new(), made_in }));
+        let (work, graphs) = Default::default();
+        self.live.push((block, Claim { place, work, graphs, made_in, left_by: None }));
         self.touch(self.live.len() - 1, stream);
     }
 
@@ -64,8 +67,23 @@ impl Model {
         let (block, claim) = &self.live[index];
         let (old, new, stream) = (claim.place, Extent::of(block), block.stream());
         assert_eq!((new.region, new.start), (old.region, old.start), "the block moved");
-        self.check_available(Extent { start: old.end, ..new }, stream, claim.made_in);
+        let (made_in, own) = (claim.made_in, Some((old.region, old.start)));
+        let is_own = |claim: &mut Claim| claim.left_by.map(|by| (by.region, by.start)) == own;
+        let own: Vec<_> = self.freed.extract_if(.., is_own).collect();
+        self.check_available(Extent { start: old.end, ..new }, stream, made_in);
+        self.freed.extend(own);
         self.live[index].1.place = new;
+    }
+
+    /// The bytes that a block gave up keep its claims.
+    pub(crate) fn shrunk(&mut self, index: usize) {
+        let (block, claim) = &mut self.live[index];
+        let (old, new) = (claim.place, Extent::of(block));
+        assert_eq!((new.region, new.start), (old.region, old.start), "the block moved");
+        claim.place = new;
+        let place = Extent { start: new.end, ..old };
+        let left = Claim { place, left_by: Some(new), ..claim.clone() };
+        self.freed.push(left);
     }
 
     /// Queues work on a live block, or records it in the stream's graph.

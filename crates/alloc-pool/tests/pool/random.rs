@@ -6,7 +6,9 @@ use std::thread;
 
 use fastrand::Rng;
 use millpond_alloc_core::null::Call;
-use millpond_alloc_core::{Backend, Error, GraphGroup, PagingMode, Request, Result, Reuse, Stream};
+use millpond_alloc_core::{
+    Backend, Error, GraphGroup, Keep, PagingMode, Request, Result, Reuse, Stream,
+};
 use millpond_alloc_pool::{Policy, Pool};
 
 use crate::model::{Group, Model};
@@ -143,6 +145,12 @@ impl Run {
     fn use_block(&mut self, index: usize, stream: Stream) {
         match self.rng.u8(..10) {
             0..6 => self.free_block(index),
+            6 if self.rng.bool() => {
+                let size = self.rng.u64(..=self.model.live[index].0.size());
+                if self.call(|pool, model| pool.shrink(&mut model.live[index].0, size)).is_ok() {
+                    self.model.shrunk(index);
+                }
+            }
             6..9 => {
                 self.pool.mark_used(&self.model.live[index].0, stream).expect("its own block");
                 self.model.touch(index, stream);
@@ -233,6 +241,27 @@ impl Run {
         }
     }
 
+    /// Pauses, frees a block, and resumes, however many tries that takes.
+    fn sleep(&mut self) -> Result<()> {
+        let keep = if self.rng.bool() { Keep::Contents } else { Keep::Nothing };
+        let limit = self.pool.stats().limit;
+        // Live blocks may be over a limit that was lowered.
+        self.pool.set_limit(None)?;
+        // SAFETY: no byte is ever touched.
+        if self.call(|pool, _| unsafe { pool.pause(keep) }).is_ok() {
+            assert_eq!(self.model.device.counts().reserved, 0);
+        }
+        balanced(&self.pool, &self.model.device)?;
+        if !self.model.live.is_empty() {
+            self.free_block(0);
+        }
+        if self.call(|pool, _| pool.resume()).is_err() {
+            balanced(&self.pool, &self.model.device)?;
+            self.pool.resume()?;
+        }
+        self.pool.set_limit(limit)
+    }
+
     fn step(&mut self, number: u32) -> Result<()> {
         let device = self.model.device.clone();
         let (before, could_release) = (device.counts(), self.can_release());
@@ -262,6 +291,7 @@ impl Run {
             93 => drop(self.call(|pool, _| pool.set_limit(cap))),
             94 => drop(self.call(|pool, _| pool.set_max_cached(cap.map(|bytes| bytes / 8)))),
             95 if which == 0 => self.pool.freeze()?,
+            95 if self.can_release() => self.sleep()?,
             96.. => self.pool.unfreeze(),
             _ => {}
         }

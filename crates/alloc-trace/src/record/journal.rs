@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 use std::{mem, process};
 
+use millpond_alloc_core::Stream;
 use millpond_alloc_core::internal::{Locked, lock};
-use millpond_alloc_core::{Request, Stream};
 use once_cell::race::OnceBox;
 
 use super::awaited::{Awaited, Question};
@@ -92,9 +92,9 @@ impl Open<'_> {
         self.journal.ledger.read().live.get(&key).cloned()
     }
 
-    pub(super) fn enter(&mut self, key: Key, request: Request, other_streams: Vec<Stream>) {
-        let live = Live { id: self.state().next_id, request, other_streams };
-        // An entry that is still there was freed straight to the upstream, or has grown.
+    pub(super) fn enter(&mut self, key: Key, live: Live) {
+        let live = Live { id: self.state().next_id, ..live };
+        // An entry that is still there was freed straight to the upstream, or has a new size.
         if let Some(old) = self.change(|ledger| ledger.live.insert(key, live.clone())) {
             self.leave(&old);
         }

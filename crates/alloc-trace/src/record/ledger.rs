@@ -14,6 +14,8 @@ pub(super) type Key = (u64, u64);
 pub(super) struct Live {
     pub(super) id: u64,
     pub(super) request: Request,
+    /// The bytes that a fork shares, which its request leaves out since they are recorded already.
+    pub(super) inherited: u64,
     pub(super) other_streams: Vec<Stream>,
 }
 

@@ -19,7 +19,7 @@ use millpond_alloc_core::{
 
 use crate::Trace;
 use journal::Journal;
-use ledger::Key;
+use ledger::{Key, Live};
 use log::{Entry, Log, Sink};
 use target::Target;
 
@@ -135,14 +135,26 @@ impl Recorder {
         self.record_syncs(request.stream);
         let result = allocate();
         match &result {
-            Ok(block) => {
-                if let Some(key) = key(block) {
-                    self.journal.open().enter(key, request.clone(), Vec::new());
-                }
-            }
+            Ok(block) => self.enter(block, request.clone(), 0),
             Err(error) => self.record_failure(request, error),
         }
         result
+    }
+
+    fn enter(&self, block: &Block, request: Request, inherited: u64) {
+        if let Some(key) = key(block) {
+            self.journal
+                .open()
+                .enter(key, Live { id: 0, request, inherited, other_streams: Vec::new() });
+        }
+    }
+
+    fn record_size(&self, block: &Block) {
+        let mut journal = self.journal.open();
+        if let Some((key, mut live)) = key(block).and_then(|key| Some((key, journal.live(key)?))) {
+            live.request.size = block.size().saturating_sub(live.inherited);
+            journal.enter(key, live);
+        }
     }
 
     fn record_failure(&self, request: &Request, error: &Error) {
@@ -209,12 +221,21 @@ unsafe impl Allocator for Recorder {
         let more = Request::new(size.saturating_sub(block.size())).stream(block.stream());
         self.record_syncs(more.stream);
         self.upstream.grow(block, size).inspect_err(|error| self.record_failure(&more, error))?;
-        let mut journal = self.journal.open();
-        if let Some((key, mut live)) = key(block).and_then(|key| Some((key, journal.live(key)?))) {
-            live.request.size = size;
-            journal.enter(key, live.request, live.other_streams);
-        }
+        self.record_size(block);
         Ok(())
+    }
+
+    fn shrink(&self, block: &mut Block, size: u64) -> Result<()> {
+        self.upstream.shrink(block, size).inspect(|()| self.record_size(block))
+    }
+
+    unsafe fn fork(&self, from: &Block, request: &Request, max_size: u64) -> Result<Block> {
+        // SAFETY: the caller's promise is passed on.
+        let block = unsafe { self.upstream.fork(from, request, max_size) }?;
+        let mut own = request.clone().stream(block.stream());
+        own.size = 0;
+        self.enter(&block, own, block.size());
+        Ok(block)
     }
 
     fn trim(&self) -> Result<u64> {

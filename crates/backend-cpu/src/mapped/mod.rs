@@ -3,7 +3,11 @@
 mod os;
 mod range;
 
-use millpond_alloc_core::{Backend, Error, Facts, Handle, Location, Paging, Region, Result};
+use std::sync::Arc;
+
+use millpond_alloc_core::{
+    Backend, Error, Facts, Handle, Location, Paging, Pausing, Region, Result, Stream,
+};
 use os::Pointer;
 use range::Range;
 
@@ -182,6 +186,10 @@ unsafe impl Paging for Mapped {
         true
     }
 
+    fn pausing(&self) -> Option<&dyn Pausing> {
+        Some(self)
+    }
+
     fn reserve(&self, size: u64) -> Result<Region> {
         let (len, _) = checked(&self.facts, size, PAGE as u64)?;
         if !len.is_multiple_of(PAGE) {
@@ -217,6 +225,40 @@ unsafe impl Paging for Mapped {
     unsafe fn remap(&self, from: Location<'_>, to: Location<'_>, len: u64) -> Result<()> {
         // SAFETY: the caller gives up the source, the target is unused, and a failure is mended.
         unsafe { self.move_with((from, to, len), |from, to| os::remap(from, to, PAGE)) }
+    }
+}
+
+// SAFETY: no work is queued, and a copy is over when it returns.
+unsafe impl Pausing for Mapped {
+    fn synchronize_all(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// With a capacity of its own, since the copy is made while the pages still count against ours.
+    fn host_memory(&self) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(Self::new()))
+    }
+
+    unsafe fn save(
+        &self,
+        from: Location<'_>,
+        to: Location<'_>,
+        len: u64,
+        on: Stream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.copy(from, to, len, on) }
+    }
+
+    unsafe fn load(
+        &self,
+        from: Location<'_>,
+        to: Location<'_>,
+        len: u64,
+        on: Stream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.copy(from, to, len, on) }
     }
 }
 

@@ -8,6 +8,7 @@ mod dlpack;
 mod graphs;
 mod groups;
 mod kinds;
+mod pausing;
 mod pinned;
 mod random;
 mod sharing;

@@ -3,7 +3,7 @@
 use std::ptr::{self, NonNull};
 
 use millpond_alloc_core::internal::contain;
-use millpond_alloc_core::{Error, Result, Stream, shape_len};
+use millpond_alloc_core::{Error, Loan, Result, Stream, shape_len};
 
 use super::abi::{self, ElementType, Layout, Managed, Place};
 use super::{Refused, Tensor, check_stream};
@@ -15,6 +15,8 @@ use crate::hold::Claim;
 struct Export {
     managed: Managed,
     _shape_and_strides: Vec<i64>,
+    /// Before the storage, so that it drops first.
+    _loan: Loan,
     _storage: Storage,
 }
 
@@ -24,14 +26,16 @@ impl Storage {
     /// The tensor is read-only if this is shared or read-only. `stream` is where the consumer
     /// will use it, and [`Stream::DEFAULT`] on the CPU. That stream is ordered after the work
     /// queued so far, and the memory is not reused until the stream is done with it. For memory
-    /// that the host can reach, this call waits for the queued work.
+    /// that the host can reach, this call waits for the queued work. The pool cannot pause while
+    /// the tensor lives.
     pub fn into_dlpack(mut self, shape: &[usize], stream: Stream) -> Result<Tensor, Refused<Self>> {
-        let writable = self.hold.claim().is_ok();
+        let writable = self.hold.claim(self.start).is_ok();
         let prepared = self.describe(shape).and_then(|described| {
             self.hand_over(stream, writable)?;
-            Ok(described)
+            // SAFETY: the export keeps the storage, and drops the loan first.
+            Ok((described, unsafe { Loan::new(self.hold.0.block.location()) }?))
         });
-        let (layout, shape_and_strides) = match prepared {
+        let ((layout, shape_and_strides), loan) = match prepared {
             Ok(described) => described,
             Err(error) => return Err(Refused::new(error, self)),
         };
@@ -44,7 +48,8 @@ impl Storage {
             layout,
         };
         let (ready_on, host) = (Some((self.device().clone(), stream)), self.host_ptr());
-        let export = Export { managed, _shape_and_strides: shape_and_strides, _storage: self };
+        let export =
+            Export { managed, _shape_and_strides: shape_and_strides, _loan: loan, _storage: self };
         Ok(Tensor { raw: NonNull::from(Box::leak(Box::new(export))).cast(), ready_on, host })
     }
 

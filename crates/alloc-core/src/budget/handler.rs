@@ -3,24 +3,24 @@
 use std::fmt;
 use std::sync::Mutex;
 
-use millpond_alloc_core::OutOfMemory;
-use millpond_alloc_core::internal::{contain, lock};
+use crate::sync::this_thread;
+use crate::unwind::contain;
+use crate::{OutOfMemory, lock};
 
-use crate::lock::this_thread;
-
-pub(crate) struct Handler {
+/// What an allocator calls when it has tried everything else. It returns whether to try again.
+pub struct Handler {
     handler: Box<dyn Fn(&OutOfMemory) -> bool + Send + Sync>,
     /// The threads that are inside it.
     running: Mutex<Vec<usize>>,
 }
 
 impl Handler {
-    pub(crate) fn new(handler: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static) -> Self {
+    /// Wraps `handler`. It runs on the thread that asked, under no lock. A panic counts as `false`.
+    pub fn new(handler: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static) -> Self {
         Self { handler: Box::new(handler), running: Mutex::default() }
     }
 
-    /// Whether the handler asks for a retry.
-    pub(crate) fn call(&self, report: &OutOfMemory) -> bool {
+    pub(super) fn call(&self, report: &OutOfMemory) -> bool {
         // A handler that allocates, and fails, must not be asked to help itself. Another pool's may.
         let (thread, running) = (this_thread(), || lock(&self.running));
         if running().contains(&thread) {

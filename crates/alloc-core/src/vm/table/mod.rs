@@ -1,7 +1,13 @@
 //! Which handle is mapped where, for any back end.
 
+mod page;
+mod pause;
+
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
+
+use page::{Mapping, Page};
+pub(super) use pause::Ranges;
 
 use super::{Handle, Paging};
 use crate::usage::Usage;
@@ -12,12 +18,12 @@ use crate::{Backend, Error, Region, Result};
 struct Stale {
     range: Arc<Region>,
     offset: u64,
-    handle: Arc<Handle>,
+    page: Arc<Page>,
     why: Error,
 }
 
 /// A range's id, and an offset in it.
-type Key = (u64, u64);
+pub(super) type Key = (u64, u64);
 
 /// The mappings of one allocator's address ranges. A handle is destroyed with its last mapping.
 ///
@@ -27,14 +33,20 @@ type Key = (u64, u64);
 pub struct PageTable {
     backend: Arc<dyn Backend>,
     usage: Arc<Usage>,
-    mappings: BTreeMap<Key, Arc<Handle>>,
+    mappings: BTreeMap<Key, Mapping>,
     stale: Vec<Stale>,
+    /// The bytes of the pages that have no handle.
+    paused: u64,
 }
 
 impl PageTable {
     /// An empty table, whose handles and calls count in `usage`.
     pub fn new(backend: Arc<dyn Backend>, usage: Arc<Usage>) -> Self {
-        Self { backend, usage, mappings: BTreeMap::new(), stale: Vec::new() }
+        Self { backend, usage, mappings: BTreeMap::new(), stale: Vec::new(), paused: 0 }
+    }
+
+    pub(super) fn backend(&self) -> Arc<dyn Backend> {
+        self.backend.clone()
     }
 
     fn paging(&self) -> Result<&dyn Paging> {
@@ -62,7 +74,7 @@ impl PageTable {
         let mut sizes = (0..len.div_ceil(step)).map(|index| step.min(len - index * step));
         let create = |table: &Self| {
             let create = |size| table.usage.take(size, || table.paging()?.create(size));
-            sizes.next().map(|size| create(size).map(Arc::new))
+            sizes.next().map(|size| create(size).map(Page::new))
         };
         // SAFETY: the caller vouches for the addresses, and the handles are new.
         unsafe { self.map_run(range, offset, create) }
@@ -81,7 +93,7 @@ impl PageTable {
         let runs = sources.into_iter().flat_map(|(from, start, len)| {
             self.mappings.range((from.id(), start)..(from.id(), start + len))
         });
-        let mut handles = runs.map(|(_, handle)| handle.clone()).collect::<Vec<_>>().into_iter();
+        let mut handles = runs.map(|(_, one)| one.page.clone()).collect::<Vec<_>>().into_iter();
         // SAFETY: the caller vouches for the addresses, and mapped handles are alive.
         unsafe { self.map_run(to, offset, |_| handles.next().map(Ok)) }
     }
@@ -109,7 +121,7 @@ impl PageTable {
         // SAFETY: the caller's promises are passed on.
         self.usage.count(unsafe { self.paging()?.remap(from.at(start), to.at(offset), len) })?;
         self.remove(from, start, len);
-        self.mappings.insert((to.id(), offset), Arc::new(Handle::new(0, len)));
+        self.insert((to.id(), offset), Page::new(Handle::new(0, len)));
         Ok(())
     }
 
@@ -120,9 +132,9 @@ impl PageTable {
     /// work will touch them.
     pub unsafe fn decommit(&mut self, range: &Arc<Region>, offset: u64, len: u64) -> Result<()> {
         let mut result = Ok(());
-        for (offset, handle) in self.remove(range, offset, len) {
+        for (offset, mapping) in self.remove(range, offset, len) {
             // SAFETY: the caller's promise is passed on.
-            result = result.and(unsafe { self.unmap(range, offset, handle) });
+            result = result.and(unsafe { self.unmap(range, offset, mapping) });
         }
         result
     }
@@ -137,15 +149,15 @@ impl PageTable {
         aliases: impl Iterator<Item = &'a Arc<Region>>,
     ) -> Result<()> {
         let going = self.mappings.range((range.id(), offset)..(range.id(), offset + len));
-        let shared = going.map(|(_, handle)| handle).filter(|handle| Arc::strong_count(handle) > 1);
+        let shared = going.map(|(_, one)| &one.page).filter(|page| Arc::strong_count(page) > 1);
         let (shared, mut result) = (shared.map(Arc::as_ptr).collect::<HashSet<_>>(), Ok(()));
         for alias in aliases.take_while(|_| !shared.is_empty()) {
             let all = (alias.id(), 0)..(alias.id(), alias.size());
             let found =
-                self.mappings.extract_if(all, |_, handle| shared.contains(&Arc::as_ptr(handle)));
-            for ((_, offset), handle) in found.collect::<Vec<_>>() {
+                self.mappings.extract_if(all, |_, one| shared.contains(&Arc::as_ptr(&one.page)));
+            for ((_, offset), mapping) in found.collect::<Vec<_>>() {
                 // SAFETY: the caller's promise is passed on.
-                result = result.and(unsafe { self.unmap(alias, offset, handle) });
+                result = result.and(unsafe { self.unmap(alias, offset, mapping) });
             }
         }
         // SAFETY: as above.
@@ -167,9 +179,10 @@ impl PageTable {
     /// Tries again to undo the stale mappings.
     pub fn retry(&mut self) -> Result<()> {
         let mut result = Ok(());
-        for Stale { range, offset, handle, .. } in std::mem::take(&mut self.stale) {
+        for Stale { range, offset, page, .. } in std::mem::take(&mut self.stale) {
+            let mapping = Mapping { page, is_on: true };
             // SAFETY: nothing has touched it since it was given up.
-            result = result.and(unsafe { self.unmap(&range, offset, handle) });
+            result = result.and(unsafe { self.unmap(&range, offset, mapping) });
             self.release_if_last(range);
         }
         result
@@ -177,16 +190,16 @@ impl PageTable {
 
     /// The bytes of the handles that have only stale mappings.
     pub fn stale_bytes(&self) -> u64 {
-        let mut stale: Vec<_> = self.stale.iter().map(|stale| &stale.handle).collect();
-        stale.sort_unstable_by_key(|handle| Arc::as_ptr(handle));
+        let mut stale: Vec<_> = self.stale.iter().map(|stale| &stale.page).collect();
+        stale.sort_unstable_by_key(|page| Arc::as_ptr(page));
         let by_handle = stale.chunk_by(|a, b| Arc::ptr_eq(a, b));
         by_handle.filter(|all| Arc::strong_count(all[0]) == all.len()).map(|all| all[0].size).sum()
     }
 
     /// Gives up the stale mappings of a lost device, with their handles and released ranges.
     pub fn abandon_stale(&mut self) {
-        for Stale { range, handle, .. } in std::mem::take(&mut self.stale) {
-            self.destroy_if_last(handle);
+        for Stale { range, page, .. } in std::mem::take(&mut self.stale) {
+            self.destroy_if_last(page);
             self.release_if_last(range);
         }
     }
@@ -199,22 +212,23 @@ impl PageTable {
         &mut self,
         range: &Arc<Region>,
         start: u64,
-        mut next: impl FnMut(&Self) -> Option<Result<Arc<Handle>>>,
+        mut next: impl FnMut(&Self) -> Option<Result<Arc<Page>>>,
     ) -> Result<()> {
         let mut end = start;
         let mut map_all = || {
-            while let Some(handle) = next(self).transpose()? {
-                let mapped = self.check_clear(range, end, handle.size).and_then(|()| {
+            while let Some(page) = next(self).transpose()? {
+                let mapped = self.check_clear(range, end, page.size).and_then(|()| {
+                    let handle = page.handle().ok_or(Error::Paused)?;
                     // SAFETY: the caller vouches for both.
-                    self.usage.count(unsafe { self.paging()?.map(range.at(end), *handle) })
+                    self.usage.count(unsafe { self.paging()?.map(range.at(end), handle) })
                 });
                 if let Err(error) = mapped {
-                    self.destroy_if_last(handle);
+                    self.destroy_if_last(page);
                     return Err(error);
                 }
                 let offset = end;
-                end += handle.size;
-                self.mappings.insert((range.id(), offset), handle);
+                end += page.size;
+                self.insert((range.id(), offset), page);
             }
             if self.paging()?.is_anonymous() {
                 return Ok(());
@@ -228,26 +242,30 @@ impl PageTable {
 
     /// Fails if a stale mapping is in the way. Only the caller knows when it may be undone.
     fn check_clear(&self, range: &Region, start: u64, len: u64) -> Result<()> {
-        let in_the_way =
-            self.stale.iter().find(|Stale { range: other, offset, handle, .. }| {
-                other.id() == range.id() && *offset < start + len && start < offset + handle.size
-            });
+        let in_the_way = self.stale.iter().find(|Stale { range: other, offset, page, .. }| {
+            other.id() == range.id() && *offset < start + len && start < offset + page.size
+        });
         in_the_way.map_or(Ok(()), |stale| Err(stale.why.clone()))
     }
 
+    fn insert(&mut self, key: Key, page: Arc<Page>) {
+        page.count_mapping(1);
+        self.mappings.insert(key, Mapping { page, is_on: true });
+    }
+
     /// Takes the mappings of `len` bytes out of the table. Anonymous ones come out as one.
-    fn remove(&mut self, range: &Region, offset: u64, len: u64) -> Vec<(u64, Arc<Handle>)> {
+    fn remove(&mut self, range: &Region, offset: u64, len: u64) -> Vec<(u64, Mapping)> {
         let (start, end) = ((range.id(), offset), (range.id(), offset + len));
         let anonymous = self.paging().is_ok_and(Paging::is_anonymous);
         if anonymous {
             [start, end].into_iter().for_each(|key| self.divide(key));
         }
         let removed = self.mappings.extract_if(start..end, |_, _| true);
-        let mut removed: Vec<_> = removed.map(|((_, offset), handle)| (offset, handle)).collect();
+        let mut removed: Vec<_> = removed.map(|((_, offset), one)| (offset, one)).collect();
         removed.dedup_by(|(next, added), (offset, run)| {
-            let joins = anonymous && *offset + run.size == *next;
+            let joins = anonymous && run.is_on && added.is_on && *offset + run.page.size == *next;
             if joins {
-                Arc::make_mut(run).size += added.size;
+                run.page = run.page.resized(run.page.size + added.page.size);
             }
             joins
         });
@@ -256,35 +274,45 @@ impl PageTable {
 
     /// Cuts the anonymous mapping that lies across `key`, if any.
     fn divide(&mut self, key @ (range, offset): Key) {
-        if let Some((&(_, start), handle)) = self.mappings.range_mut((range, 0)..key).next_back()
-            && let rest @ 1.. = (start + handle.size).saturating_sub(offset)
+        if let Some((&(_, start), head)) = self.mappings.range_mut((range, 0)..key).next_back()
+            && let rest @ 1.. = (start + head.page.size).saturating_sub(offset)
         {
-            Arc::make_mut(handle).size -= rest;
-            self.mappings.insert(key, Arc::new(Handle::new(0, rest)));
+            let tail = Mapping { page: head.page.resized(rest), is_on: head.is_on };
+            head.page = head.page.resized(head.page.size - rest);
+            self.mappings.insert(key, tail);
         }
     }
 
     /// # Safety
-    /// `handle` is mapped at `offset` and is not in the table, and nothing will touch those bytes.
-    unsafe fn unmap(
-        &mut self,
-        range: &Arc<Region>,
-        offset: u64,
-        handle: Arc<Handle>,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        let result =
-            self.usage.count(unsafe { self.paging()?.unmap(range.at(offset), handle.size) });
-        match result.clone() {
-            Ok(()) => self.destroy_if_last(handle),
-            Err(why) => self.stale.push(Stale { range: range.clone(), offset, handle, why }),
+    /// The mapping is at `offset` and is not in the table, and nothing will touch those bytes.
+    unsafe fn unmap(&mut self, range: &Arc<Region>, offset: u64, mapping: Mapping) -> Result<()> {
+        let Mapping { page, is_on } = mapping;
+        if is_on {
+            // SAFETY: the caller's promise is passed on.
+            let unmapped = unsafe { self.paging()?.unmap(range.at(offset), page.size) };
+            if let Err(why) = self.usage.count(unmapped) {
+                self.stale.push(Stale { range: range.clone(), offset, page, why: why.clone() });
+                return Err(why);
+            }
+            page.count_mapping(-1);
         }
-        result
+        self.destroy_if_last(page);
+        Ok(())
     }
 
-    fn destroy_if_last(&self, handle: Arc<Handle>) {
-        if let (Some(handle), Ok(paging)) = (Arc::into_inner(handle), self.paging()) {
-            // SAFETY: each mapping has a clone, so none is left.
+    /// Each mapping has a clone of its page.
+    fn destroy_if_last(&mut self, page: Arc<Page>) {
+        match Arc::into_inner(page).map(|page| page.handle().ok_or(page.size)) {
+            Some(Ok(handle)) => self.destroy(handle),
+            Some(Err(size)) => self.paused -= size,
+            None => {}
+        }
+    }
+
+    /// The handle is mapped nowhere, unless the device is lost, and no page has it any more.
+    fn destroy(&self, handle: Handle) {
+        if let Ok(paging) = self.paging() {
+            // SAFETY: both callers see to that.
             self.usage.give_back(handle.size, || unsafe { paging.destroy(handle) });
         }
     }
