@@ -1,6 +1,6 @@
 /* millpond: pooled CUDA memory for C and C++.
  *
- * Each device has one pool, made at its first use with the settings in MILLPOND_CONF, in the
+ * Each device has a default pool, made at its first use with the settings in MILLPOND_CONF, in the
  * device's primary context, which the CUDA runtime uses too. Any thread may call any function.
  *
  * A program that follows a release's header and manual keeps working with later libraries, unless
@@ -39,6 +39,7 @@ typedef enum millpond_status {
     MILLPOND_UNSUPPORTED = 4,
     MILLPOND_DEVICE_ERROR = 5,
     MILLPOND_INTERNAL_ERROR = 6, /* A bug in this library. */
+    MILLPOND_PAUSED = 7,
     /* Never returned. It keeps the type 32 bits wide, and later statuses within its range. */
     MILLPOND_STATUS_MAX = 0x7fffffff
 } millpond_status;
@@ -65,6 +66,10 @@ typedef struct millpond_stats {
     uint64_t planned; /* Allocations served from a plan. */
     uint64_t limit;   /* The bound on reserved, or UINT64_MAX. */
     uint64_t paging;  /* The MILLPOND_PAGING_ mode that is on. */
+    uint64_t device_reserved; /* By the default pool and all tags, which the limit is over. */
+    uint64_t is_paused;
+    uint64_t paused; /* What a resume would reserve. It is in no other field. */
+    uint64_t kept;   /* The paused contents, in the device's pinned pool. */
 } millpond_stats;
 
 /* Bytes that are in no live block, by the column of the stats that counts them. */
@@ -93,6 +98,42 @@ millpond_status millpond_alloc(int device, size_t size, millpond_stream stream, 
  * recorded for it. An address at which no live block starts is MILLPOND_INVALID. */
 millpond_status millpond_free(void *pointer);
 
+/* Sets *pointer to a block of no bytes, which can grow to `max_size` where it is. */
+millpond_status millpond_alloc_growable(int device, size_t max_size, millpond_stream stream,
+                                        void **pointer);
+
+/* Makes such a block `size` bytes long. New bytes are unspecified, and whole pages that it gives up
+ * may serve others. No other call may name the block meanwhile. */
+millpond_status millpond_resize(void *pointer, size_t size);
+
+/* Sets *fork to another such block, on the same stream, with the first `size` bytes of this one.
+ * The two share their first *shared bytes, which are whole pages, and the rest is copied on the
+ * stream. Do not write shared bytes again, through either. A block that has shrunk into them cannot
+ * grow, but can be forked. `shared` may be NULL. No other call may name the block meanwhile. */
+millpond_status millpond_fork(void *pointer, size_t size, size_t max_size, void **fork,
+                              size_t *shared);
+
+/* Sets *tag to the number of the device's pool of this name, which is made if need be. Pass it as
+ * `device` to any call. A tag has pages of its own, under the device's one limit, and a pool that
+ * lacks room takes the others' idle memory. After a failure *tag is -1. */
+millpond_status millpond_open_tag(int device, const char *name, int *tag);
+
+/* Waits for the device, and gives all the memory of a tag, or of a default pool, back to the driver.
+ * Addresses stay. With `keep`, live bytes are copied to the device's pinned pool first. Until the
+ * resume, queue no work on its blocks and launch no graph that uses them; allocation is
+ * MILLPOND_PAUSED, and blocks may be freed. A failure loses no byte, and the call can be repeated. */
+millpond_status millpond_pause(int tag, int keep);
+
+/* Puts memory at the same addresses, with the kept bytes or with zeros, and waits for that. After a
+ * failure, such as MILLPOND_OUT_OF_MEMORY, it is still paused and its copy is whole. */
+millpond_status millpond_resume(int tag);
+
+/* Has `handler` called when this pool, or another of the device, can find no room for `size` bytes.
+ * While it returns non-zero the request is tried again. It runs on the thread that asked, and may
+ * call this library. NULL removes it. */
+millpond_status millpond_set_handler(int device, int (*handler)(void *user, uint64_t size),
+                                     void *user);
+
 /* Says that work on `stream` uses the block too, so that it is not reused before that work ends.
  * This orders no streams. NULL is the default stream of the block's own device. Another device's
  * stream is accepted once that device has a pool, and the block's free then waits for it. */
@@ -115,7 +156,8 @@ millpond_status millpond_open_stream(int device, millpond_stream stream);
  * serves other streams once its work has ended. */
 millpond_status millpond_close_stream(millpond_stream stream);
 
-/* Sets *group to a group with no graph and no memory. */
+/* Sets *group to a group with no graph and no memory. The group of a tag is paused with it, and
+ * a stream that captures for it may allocate only from that tag. */
 millpond_status millpond_create_group(int device, millpond_group *group);
 
 /* Call it before cudaStreamBeginCapture on `stream`; it may wait for queued work. Until
@@ -151,11 +193,12 @@ millpond_status millpond_get_stats(int device, millpond_stats *stats, size_t siz
 millpond_status millpond_list_freed(int device, void (*visit)(void *user, const millpond_extent *),
                                     void *user);
 
-/* Takes the oldest change to the pool's reserved bytes, or gives zeros if there is none. Changes
- * are kept from the first call on, until they are taken. */
+/* Takes the oldest change to the reserved bytes of the device, with its tags, or gives zeros if there
+ * is none. Changes are kept from the first call on, until they are taken. */
 millpond_status millpond_next_change(int device, millpond_change *change);
 
-/* Bounds reserved bytes, or does not for UINT64_MAX. Lowering it releases what can be released. */
+/* Bounds reserved bytes, or does not for UINT64_MAX. Lowering it releases what can be released.
+ * A device's limit is over its tags too, and a tag's is beside that. */
 millpond_status millpond_set_limit(int device, uint64_t bytes);
 
 /* Starts the peaks again from the present values. */
@@ -187,6 +230,8 @@ static inline millpond_stream millpond_own(millpond_stream stream) {
     return stream ? stream : (millpond_stream)2;
 }
 #define millpond_alloc(device, size, on, out) millpond_alloc(device, size, millpond_own(on), out)
+#define millpond_alloc_growable(device, size, on, out) \
+    millpond_alloc_growable(device, size, millpond_own(on), out)
 #define millpond_record_stream(block, stream) millpond_record_stream(block, millpond_own(stream))
 #define millpond_record_device_stream(block, device, stream) \
     millpond_record_device_stream(block, device, millpond_own(stream))

@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use std::ptr::NonNull;
 
 use millpond::cuda::{Cuda, handles};
-use millpond::{Error, Result, Settings};
+use millpond::{Error, Request, Result, Settings};
 
 use crate::gpu::Gpu;
 use crate::groups::Group;
@@ -101,7 +101,16 @@ unsafe extern "C" fn millpond_group_alloc(
     pointer: *mut *mut c_void,
 ) -> Status {
     let at = NonZeroU64::new(at.addr() as u64);
-    let allocate = || Group::with(group, |group| group.allocate(size, stream, at));
+    let allocate = || match size {
+        0 => Group::with(group, |_| Ok(std::ptr::null_mut())),
+        // Not under the group's lock, since a handler may run.
+        _ => Group::with(group, |group| group.join(stream)).and_then(|gpu| {
+            let stream = gpu.own_stream(stream)?;
+            let mut request = Request::new(size as u64).stream(stream.id());
+            request.address = at;
+            gpu.serve(&request)
+        }),
+    };
     // SAFETY: the caller lends it for writing.
     unsafe { answer(pointer, "pointer", allocate) }
 }

@@ -1,17 +1,16 @@
 //! Graph groups, by the numbers that C programs know them by.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::c_void;
-use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use millpond::cuda::handles::Announced;
-use millpond::{Capture, Error, GraphGroup, Request, Result, Stream};
+use millpond::{Capture, Error, GraphGroup, Result, Stream};
 use millpond_alloc_core::CaptureId;
 use millpond_alloc_core::internal::lock;
 
 use crate::gpu::Gpu;
+use crate::recording::{Held, Recording};
 use crate::streams::Handle;
 
 /// A group is `None` once destroyed, for a thread that had just looked it up.
@@ -28,6 +27,8 @@ pub(crate) struct Group {
     launched_on: Vec<Stream>,
     /// Streams whose work, which was run and not recorded, may still touch its scratch.
     ran_on: Vec<Stream>,
+    captured_on: Vec<Stream>,
+    held: Held,
 }
 
 /// The time in which blocks join the group.
@@ -35,6 +36,7 @@ pub(crate) struct Group {
 enum Scope {
     Recording {
         _announced: Announced,
+        _listed: Recording,
     },
     /// Work runs as usual, over the group's memory.
     Running,
@@ -47,8 +49,9 @@ impl Group {
             return Err(Error::Invalid("pinned memory has no graph groups".into()));
         }
         let (graphs, id) = (GraphGroup::new(&gpu.pool), NEXT.fetch_add(1, Ordering::Relaxed));
-        let (scope, latest, launched_on, ran_on) = Default::default();
-        let group = Self { gpu, graphs, scope, latest, launched_on, ran_on };
+        let (scope, latest, launched_on, ran_on, captured_on) = Default::default();
+        let held = Arc::new(Mutex::new(Some(Vec::new())));
+        let group = Self { gpu, graphs, scope, latest, launched_on, ran_on, captured_on, held };
         lock(&GROUPS).insert(id, Arc::new(Mutex::new(Some(group))));
         Ok(id)
     }
@@ -75,7 +78,11 @@ impl Group {
         let capture = self.open(stream.id())?;
         // SAFETY: the header asks that the stream is alive until the end of the capture.
         let _announced = unsafe { stream.announce() }?;
-        (self.scope, self.latest) = (Some(Scope::Recording { _announced }), Some(capture));
+        let _listed = Recording::begin(self.gpu, stream.id(), &self.held);
+        if !self.captured_on.contains(&stream.id()) {
+            self.captured_on.push(stream.id());
+        }
+        (self.scope, self.latest) = (Some(Scope::Recording { _announced, _listed }), Some(capture));
         Ok(())
     }
 
@@ -89,15 +96,8 @@ impl Group {
         unsafe { self.graphs.begin(stream) }
     }
 
-    pub(crate) fn allocate(
-        &mut self,
-        size: usize,
-        handle: Handle,
-        at: Option<NonZeroU64>,
-    ) -> Result<*mut c_void> {
-        if size == 0 {
-            return Ok(std::ptr::null_mut());
-        }
+    /// Brings a stream into the scope, which is opened if need be.
+    pub(crate) fn join(&mut self, handle: Handle) -> Result<&'static Gpu> {
         let stream = self.gpu.own_stream(handle)?;
         if self.scope.is_none() {
             stream.check_not_capturing()?;
@@ -108,9 +108,7 @@ impl Group {
         if matches!(self.scope, Some(Scope::Running)) && !self.ran_on.contains(&stream.id()) {
             self.ran_on.push(stream.id());
         }
-        let mut request = Request::new(size as u64).stream(stream.id());
-        request.address = at;
-        self.gpu.serve(&request)
+        Ok(self.gpu)
     }
 
     pub(crate) fn end(&mut self) -> Result<()> {
@@ -133,13 +131,16 @@ impl Group {
             if slot.as_ref().is_some_and(|group| group.scope.is_some()) {
                 return Err(Error::Invalid("the group is capturing; end that first".into()));
             }
-            let Self { latest, launched_on, ran_on, .. } =
+            let Self { latest, mut launched_on, ran_on, captured_on, held, .. } =
                 slot.take().ok_or_else(|| unknown(id))?;
             lock(&GROUPS).remove(&id);
+            launched_on.extend(ran_on.into_iter().chain(captured_on));
             if let Some(mut capture) = latest {
-                launched_on.into_iter().chain(ran_on).for_each(|stream| capture.mark_used(stream));
+                launched_on.iter().for_each(|&stream| capture.mark_used(stream));
             }
-            Ok(())
+            let blocks = lock(&held).take().unwrap_or_default();
+            let freed = blocks.into_iter().map(|(gpu, live)| gpu.let_go(live, &launched_on));
+            freed.fold(Ok(()), Result::and)
         })
     }
 }

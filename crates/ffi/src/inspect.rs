@@ -33,7 +33,8 @@ struct Change {
 unsafe extern "C" fn millpond_get_stats(device: c_int, stats: *mut u64, size: usize) -> Status {
     report(|| {
         let into = required(stats, "stats")?.cast::<u8>();
-        let stats = Gpu::open(device)?.pool.stats();
+        let gpu = Gpu::open(device)?;
+        let stats = gpu.pool.stats();
         // The fields of `millpond_stats`, which grows only at its end.
         let fields = [
             stats.reserved,
@@ -57,6 +58,10 @@ unsafe extern "C" fn millpond_get_stats(device: c_int, stats: *mut u64, size: us
                 PagingMode::Move => 2,
                 _ => 3,
             },
+            if gpu.is_pinned() { stats.reserved } else { gpu.device.budget()?.reserved() },
+            stats.paused.is_some().into(),
+            stats.paused.unwrap_or(0),
+            stats.host,
         ];
         let known = size.min(size_of_val(&fields));
         // SAFETY: the caller lends `size` bytes, and `fields` has at least `known`.

@@ -17,6 +17,7 @@ pub(crate) enum Status {
     Unsupported = 4,
     Device = 5,
     Internal = 6,
+    Paused = 7,
 }
 
 thread_local! {
@@ -49,6 +50,7 @@ fn status_of(error: &Error) -> Status {
         Error::OutOfMemory(_) | Error::DeviceFull(_) | Error::TooLarge { .. } => {
             Status::OutOfMemory
         }
+        Error::Paused => Status::Paused,
         Error::Unavailable(_) => Status::Unavailable,
         Error::Unsupported(_) | Error::Recording(_) => Status::Unsupported,
         Error::Device(_) | Error::DeviceLost(_) => Status::Device,

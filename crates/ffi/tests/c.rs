@@ -155,3 +155,18 @@ fn a_limit_can_be_moved_and_each_change_of_reserved_bytes_is_told() -> Outcome {
 fn a_group_lends_its_scratch_for_warming_up_and_by_address() -> Outcome {
     passes("warm_up", "")
 }
+
+#[test]
+fn tags_share_a_limit_and_a_handler_and_pause_with_or_without_their_bytes() -> Outcome {
+    passes("tags", "limit=64MiB")
+}
+
+#[test]
+fn a_tags_group_is_paused_with_it_and_holds_another_pools_block() -> Outcome {
+    passes("tagged_groups", "")
+}
+
+#[test]
+fn a_growable_block_grows_forks_and_shrinks() -> Outcome {
+    passes("growable", "")
+}

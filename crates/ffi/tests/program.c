@@ -73,7 +73,7 @@ static int first_byte(void *block, millpond_stream stream) {
 
 static void statistics(void) {
     void *block, *again;
-    uint64_t released, words[20];
+    uint64_t released, words[24];
     OK(millpond_alloc(0, 1000, NULL, &block));
     CHECK(block && (uintptr_t)block % 256 == 0);
     OK(millpond_free(block));
@@ -91,7 +91,7 @@ static void statistics(void) {
     OK(millpond_get_stats(0, (millpond_stats *)words, 16));
     CHECK(words[1] == 1000 && words[2] == UINT64_MAX);
     OK(millpond_get_stats(0, (millpond_stats *)words, sizeof words));
-    CHECK(words[19] == 0);
+    CHECK(words[23] == 0);
 
     OK(millpond_free(again));
     OK(millpond_trim(0, &released));
@@ -500,6 +500,101 @@ static void bad_settings(void) {
     FAILS(millpond_alloc(0, 1, NULL, &block), MILLPOND_INVALID, "MILLPOND_CONF: setting \"limt\"");
 }
 
+/* Frees the block that `user` points at, once. */
+static int evict(void *user, uint64_t size) {
+    void **block = user;
+    int had_one = *block != NULL;
+    CHECK(size > 0 && stats(0).limit == 64 * MIB);
+    OK(millpond_free(*block));
+    *block = NULL;
+    return had_one;
+}
+
+/* Under limit=64MiB. */
+static void tags(void) {
+    millpond_stream stream = slow_stream(0);
+    int weights, cache, again;
+    void *model, *entry, *block;
+    OK(millpond_open_tag(0, "weights", &weights));
+    OK(millpond_open_tag(0, "cache", &cache));
+    OK(millpond_open_tag(cache, "weights", &again));
+    CHECK(again == weights && cache != weights);
+    FAILS(millpond_open_tag(0, "", &again), MILLPOND_INVALID, "needs a name");
+    FAILS(millpond_resume(again), MILLPOND_INVALID, "-1");
+    FAILS(millpond_resume(weights + 1), MILLPOND_INVALID, "no open tag");
+    OK(millpond_alloc(weights, 24 * MIB, stream, &model));
+    OK(millpond_alloc(cache, 24 * MIB, stream, &entry));
+    OK(cuMemsetD8Async((uintptr_t)model, 7, 24 * MIB, stream));
+    OK(cuMemsetD8Async((uintptr_t)entry, 8, 24 * MIB, stream));
+    FAILS(millpond_alloc(0, 24 * MIB, stream, &block), MILLPOND_OUT_OF_MEMORY, "\"cache\"");
+
+    OK(millpond_pause(weights, 1));
+    OK(millpond_pause(cache, 0));
+    millpond_stats now = stats(weights);
+    CHECK(now.is_paused && now.paused == 24 * MIB && now.kept == 24 * MIB && !now.device_reserved);
+    CHECK(stats(MILLPOND_PINNED).live == 24 * MIB);
+    FAILS(millpond_alloc(cache, 1, stream, &block), MILLPOND_PAUSED, "resume");
+    block = filled(64 * MIB, 9, stream);
+    FAILS(millpond_resume(weights), MILLPOND_OUT_OF_MEMORY, "to resume");
+    OK(millpond_set_handler(0, evict, &block));
+    OK(millpond_resume(weights));
+    OK(millpond_resume(cache));
+    CHECK(!block && first_byte(model, stream) == 7 && first_byte(entry, stream) == 0);
+    CHECK(stats(0).device_reserved == 48 * MIB + stats(0).reserved);
+    CHECK(stats(MILLPOND_PINNED).live == 0);
+}
+
+static void tagged_groups(void) {
+    millpond_stream stream = slow_stream(0);
+    void *source = filled(2 * MIB, 5, stream), *output, *graph, *executable, *block;
+    millpond_group group;
+    int tag;
+    OK(millpond_open_tag(0, "graphs", &tag));
+    OK(millpond_create_group(tag, &group));
+    OK(millpond_begin_capture(group, stream));
+    OK(cuStreamBeginCapture_v2(stream, 0));
+    FAILS(millpond_alloc(0, 1, stream, &block), MILLPOND_UNSUPPORTED, "another tag");
+    OK(millpond_alloc(tag, 256, stream, &output));
+    OK(millpond_record_stream(source, stream));
+    OK(cuMemcpyDtoDAsync_v2((uintptr_t)output, (uintptr_t)source, 256, stream));
+    OK(millpond_free(source));
+    OK(cuStreamEndCapture(stream, &graph));
+    OK(millpond_end_capture(group));
+    OK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+    OK(millpond_free(filled(2 * MIB, 6, stream)));
+    OK(millpond_pause(tag, 0));
+    OK(millpond_trim(0, NULL));
+    OK(millpond_resume(tag));
+    OK(cuGraphLaunch(executable, stream));
+    CHECK(first_byte(output, stream) == 5);
+    OK(cuGraphLaunch(executable, stream));
+    OK(millpond_destroy_group(group));
+    OK(millpond_trim(0, NULL));
+    CHECK(stats(0).reserved == 0);
+}
+
+static void growable(void) {
+    millpond_stream stream = slow_stream(0);
+    void *parent, *child, *small;
+    size_t shared;
+    OK(millpond_alloc_growable(0, 64 * MIB, stream, &parent));
+    OK(millpond_resize(parent, 5 * MIB));
+    OK(cuMemsetD8Async((uintptr_t)parent, 1, 5 * MIB, stream));
+    FAILS(millpond_resize(parent, 65 * MIB), MILLPOND_INVALID, "out of bounds");
+    FAILS(millpond_fork(parent, 6 * MIB, 64 * MIB, &child, NULL), MILLPOND_INVALID, "bounds");
+    OK(millpond_fork(parent, 5 * MIB, 64 * MIB, &child, &shared));
+    CHECK(shared == 4 * MIB && stats(0).reserved == 8 * MIB);
+    OK(millpond_fork(parent, 100, 1000, &small, &shared));
+    OK(cuMemsetD8Async((uintptr_t)parent + 4 * MIB, 2, MIB, stream));
+    CHECK(shared == 0 && first_byte(small, stream) == 1);
+    OK(millpond_free(small));
+    OK(millpond_free(parent));
+    CHECK(first_byte(child, stream) == 1 && first_byte((char *)child + 4 * MIB, stream) == 1);
+    OK(millpond_resize(child, 2 * MIB));
+    OK(millpond_trim(0, NULL));
+    CHECK(stats(0).reserved == 2 * MIB);
+}
+
 int main(int count, char **arguments) {
     CHECK(count == 2);
 #define SCENARIO(name) if (!strcmp(arguments[1], #name)) name(); else
@@ -508,7 +603,8 @@ int main(int count, char **arguments) {
     SCENARIO(steps) SCENARIO(bad_settings)
     SCENARIO(unknown_codes) SCENARIO(stitch) SCENARIO(move) SCENARIO(off) SCENARIO(open_streams)
     SCENARIO(vanishing) SCENARIO(per_thread) SCENARIO(built_per_thread) SCENARIO(green)
-    SCENARIO(groups) SCENARIO(group_mistakes) SCENARIO(forked) return 2;
+    SCENARIO(groups) SCENARIO(group_mistakes) SCENARIO(forked)
+    SCENARIO(tags) SCENARIO(tagged_groups) SCENARIO(growable) return 2;
     OK(*millpond_test_driver_control("violations"));
     return 0;
 }

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import threading
+from contextlib import AbstractContextManager
 from typing import Literal
 
 from millpond import Error, _c
-from millpond.torch import _build, _report, _steps
+from millpond.torch import _build, _report, _steps, _tags
 
-__all__ = ["empty_cpu_cache", "enable", "is_enabled"]
+__all__ = ["empty_cpu_cache", "enable", "is_enabled", "pause", "resume", "tag", "tag_stats"]
 
 _NCCL_HOOKS = (
     "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
@@ -65,6 +67,51 @@ def empty_cpu_cache() -> None:
     """Gives the system back the memory that freed CPU tensors have left in the pool."""
     if is_enabled("cpu"):
         _c.check(_c.library().millpond_host_trim())
+
+
+def tag(name: str) -> AbstractContextManager[None]:
+    """Puts the GPU tensors that this thread makes inside it in the pool of this name.
+
+    A graph's memory is in the tag that was current when its capture began. Scopes nest.
+    """
+    return _named_pools().scope(name)
+
+
+def pause(tag: str | None = None, keep: bool = True) -> None:
+    """Waits for the GPU, and gives back the memory of a tag, or of each. Addresses stay.
+
+    With `keep`, the contents go to pinned host memory; without, they are zeros after `resume`.
+    Until then, use none of its tensors, and replay no graph that does.
+
+    Raises:
+        millpond.Error: If it cannot be done. No byte is lost, and the call can be repeated.
+    """
+    _named_pools().pause(tag, keep)
+
+
+def resume(tag: str | None = None) -> None:
+    """Puts memory under the tensors of a paused tag, or of each, and waits for their contents.
+
+    Raises:
+        torch.OutOfMemoryError: If there is too little room. That tag is still paused, and whole.
+    """
+    _named_pools().resume(tag)
+
+
+def tag_stats() -> dict[str, dict[str, int]]:
+    """Each tag's bytes on all GPUs: `allocated`, `reserved`, `paused` and, on the host, `kept`."""
+    pools = _named_pools()
+    return {name: pools.stats(name) for name in pools.chosen(None)}
+
+
+def _named_pools() -> _tags.Tags:
+    if not is_enabled():
+        raise Error("tags need millpond; call millpond.torch.enable(), or set MILLPOND_ENABLE=1")
+    with _lock:
+        return _tags_of(_installed["cuda"])
+
+
+_tags_of = functools.cache(_tags.Tags)
 
 
 def _is_set(name: str) -> bool:

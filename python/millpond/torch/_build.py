@@ -67,7 +67,7 @@ def command(part: str, output: Path) -> list[str]:
     libraries = ["c10"]
     if part == "cuda":
         headers += _cuda_headers(str(torch.version.cuda))
-        libraries += ["c10_cuda", "torch_cpu"]
+        libraries += ["c10_cuda", "torch_cpu", "torch_cuda"]
     return [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *["-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"],

@@ -30,6 +30,19 @@ class Allocator final : public caching::CUDAAllocator {
     for_each_device([](Device& device) { device.end_step(); });
   }
 
+  // Calls `use` with each device that has this tag, and its number there.
+  template <typename Use>
+  void for_each_tag(const char* name, Use use) {
+    for_each_device([&](Device& device) {
+      if (const auto tag = device.find_tag(name)) use(device, *tag);
+    });
+  }
+
+  // A peer's kernel may touch the memory too.
+  void synchronize_peers() {
+    if (has_peers_) for_each_device([](Device& device) { synchronize(device.index()); });
+  }
+
   std::string name() override { return is_starting_ ? native_.name() : "millpond"; }
   void init(int count) override {
     // PyTorch reads its settings now, and asserts that a `backend:` in them is the allocator's
@@ -113,11 +126,11 @@ class Allocator final : public caching::CUDAAllocator {
 
   // Idle pages can be stitched, so any of them may serve the one request.
   void cacheInfo(DeviceIndex index, size_t* largest) override {
-    open(index);
+    const uint64_t cached = open(index).cached();
     const auto stats = stats_of(index);
-    const uint64_t room = stats.limit - std::min(stats.limit, stats.reserved);
+    const uint64_t room = stats.limit - std::min(stats.limit, stats.device_reserved);
     const uint64_t free = std::min<uint64_t>(capacity_of(index).free, room);
-    *largest = std::max<size_t>(*largest, free + stats.cached);
+    *largest = std::max<size_t>(*largest, free + cached);
   }
 
   double getMemoryFraction(DeviceIndex index) override { return native_.getMemoryFraction(index); }
@@ -327,6 +340,8 @@ class Allocator final : public caching::CUDAAllocator {
   void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {
     native_.enablePeerAccess(user, owner);
     check(millpond_enable_peer_access(owner, user));
+    open(user);
+    has_peers_ = true;
   }
 
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
@@ -471,6 +486,7 @@ class Allocator final : public caching::CUDAAllocator {
   std::array<std::atomic<Device*>, C10_COMPILE_TIME_MAX_GPUS> devices_{};
   std::atomic<DeviceIndex> count_{0};
   std::atomic<int> lenders_{0};
+  std::atomic<bool> has_peers_{false};
   std::mutex mutex_;
   std::vector<caching::OutOfMemoryObserver> observers_;
 };

@@ -3,6 +3,7 @@
 
 #include "allocator.h"
 #include "pinned.h"
+#include "sleep.h"
 
 #pragma GCC visibility push(default)
 
@@ -29,5 +30,33 @@ extern "C" bool millpond_torch_is_installed() {
 extern "C" void millpond_torch_end_step() {
   if (!in_forked_child) Allocator::instance->end_step();
 }
+
+// Returns the name that was set before.
+extern "C" const char* millpond_torch_set_tag(const char* name) {
+  return std::exchange(current_tag, name);
+}
+
+extern "C" millpond_status millpond_torch_pause(const char* name, bool keep) {
+  return reported([&] { pause_tag(*Allocator::instance, name, keep); });
+}
+
+extern "C" millpond_status millpond_torch_resume(const char* name) {
+  return reported([&] { resume_tag(*Allocator::instance, name); });
+}
+
+// Adds to four figures.
+extern "C" millpond_status millpond_torch_tag_stats(const char* name, uint64_t* figures) {
+  return reported([&] {
+    Allocator::instance->for_each_tag(name, [&](Device&, Tag tag) {
+      const auto stats = stats_of(tag);
+      uint64_t* next = figures;
+      for (const auto bytes : {stats.live, stats.reserved, stats.paused, stats.kept})
+        *next++ += bytes;
+    });
+  });
+}
+
+// Why the last of those three failed on this thread.
+extern "C" const char* millpond_torch_error() { return last_error.c_str(); }
 
 #pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "segments.h"
+#include "workspaces.h"
 
 namespace millpond {
 
@@ -32,13 +33,17 @@ class Device {
   Outcome allocate(size_t size, cudaStream_t stream, const Context& stack, void** pointer) {
     Block block{.size = rounded(size), .requested = size, .stream = stream, .stack = stack};
     const std::lock_guard guard(mutex_);
-    const auto status = pools_.is_quiet() ? millpond_alloc(index_, block.size, stream, pointer)
+    block.tag = ledger_.tags().current();
+    block.safe_captures = pools_.captures();
+    const auto status = pools_.is_quiet() ? millpond_alloc(block.tag, block.size, stream, pointer)
                                           : pools_.take(block, pointer);
     if (!status) return Outcome::kForOwnAllocator;
     if (status == MILLPOND_OUT_OF_MEMORY) {
       ledger_.note_reserved(stack);
       return Outcome::kOutOfMemory;
     }
+    TORCH_CHECK(status != MILLPOND_PAUSED, "millpond: the tag '", ledger_.tags().name(block.tag),
+                "' is paused; resume it before making a tensor in it");
     check(*status);
     ledger_.add(*pointer, std::move(block));
     return Outcome::kServed;
@@ -52,9 +57,9 @@ class Device {
 
   bool record_stream(void* pointer, DeviceIndex device, cudaStream_t stream) {
     const std::lock_guard guard(mutex_);
-    const auto found = ledger_.blocks().find(pointer);
-    if (found == ledger_.blocks().end()) return false;
-    Block& block = found->second;
+    Block* found = ledger_.find(pointer);
+    if (!found) return false;
+    Block& block = *found;
     if (device == index_ && stream == block.stream) return true;
     if (device == index_ && !pools_.is_quiet()) pools_.before_recording(block, stream);
     check(millpond_record_device_stream(pointer, device, stream));
@@ -64,18 +69,49 @@ class Device {
 
   std::optional<Block> find(const void* pointer) {
     const std::lock_guard guard(mutex_);
-    const auto found = ledger_.blocks().find(const_cast<void*>(pointer));
-    return found == ledger_.blocks().end() ? std::nullopt : std::optional(found->second);
+    const Block* found = ledger_.find(pointer);
+    return found ? std::optional(*found) : std::nullopt;
+  }
+
+  std::optional<Tag> find_tag(const char* name) {
+    const std::lock_guard guard(mutex_);
+    return ledger_.tags().find(name);
+  }
+
+  uint64_t cached() {
+    const std::lock_guard guard(mutex_);
+    return ledger_.tags().sum(&millpond_stats::cached);
+  }
+
+  millpond_status pause(Tag tag, bool keep) {
+    drop_workspaces(tag);
+    const std::lock_guard guard(mutex_);
+    pools_.reclaim();
+    const auto status = millpond_pause(tag, keep);
+    ++ledger_.stats().num_sync_all_streams;
+    ledger_.note_pause(tag);
+    return status;
+  }
+
+  millpond_status resume(Tag tag) {
+    const std::lock_guard guard(mutex_);
+    // A pool gives up idle memory only outside a scope.
+    pools_.reclaim();
+    const auto status = millpond_resume(tag);
+    ledger_.note_pause(tag);
+    return status;
   }
 
   void empty_cache(const Context& stack) {
     const std::lock_guard guard(mutex_);
     pools_.reclaim();
-    if (const auto stats = stats_of(index_); stats.cached + stats.pending > 0 && pools_.pause()) {
+    const Tags& tags = ledger_.tags();
+    if (tags.sum(&millpond_stats::cached) + tags.sum(&millpond_stats::pending) > 0 &&
+        pools_.settle()) {
       // cudaFree waits for the device, and programs have come to rely on that.
       synchronize(index_);
       ++ledger_.stats().num_sync_all_streams;
-      check(millpond_trim(index_, nullptr));
+      for (const Tag tag : tags.all()) check(millpond_trim(tag, nullptr));
     }
     ledger_.note_reserved(stack);
   }
@@ -84,7 +120,7 @@ class Device {
   bool note_retry() {
     const std::lock_guard guard(mutex_);
     ++ledger_.stats().num_alloc_retries;
-    return pools_.pause();
+    return pools_.settle();
   }
 
   void note_out_of_memory(size_t size, size_t free, cudaStream_t stream, const Context& stack) {
@@ -107,7 +143,7 @@ class Device {
   void end_step() {
     const std::lock_guard guard(mutex_);
     // A step is only a hint, and the pool is open, so nothing can fail.
-    millpond_end_step(index_);
+    for (const Tag tag : ledger_.tags().all()) millpond_end_step(tag);
     ledger_.note_reserved(nullptr);
   }
 
@@ -161,17 +197,32 @@ class Device {
       }
     }
     // What was freed is scratch only once its scope has been opened afresh.
-    TORCH_CHECK(pools_.pause(), "millpond: a checkpoint cannot be restored during a capture");
+    TORCH_CHECK(pools_.settle(), "millpond: a checkpoint cannot be restored during a capture");
     for (auto [pointer, block] : checkpoint.blocks) {
       if (ledger_.blocks().count(pointer)) continue;
       pools_.take_again(pointer, block);
       ledger_.add(pointer, std::move(block));
     }
-    pools_.pause();
+    pools_.settle();
     return live;
   }
 
  private:
+  // Other work must not go on using a workspace in a paused tag. A graph that has used one still
+  // needs it after the resume. PyTorch's lock comes before ours, and a free takes ours.
+  void drop_workspaces(Tag tag) {
+    const auto is_its = [&](void* pointer) {
+      const auto block = find(pointer);
+      return block && block->tag == tag;
+    };
+    auto taken = take_workspaces(is_its);
+    const std::lock_guard guard(mutex_);
+    std::ranges::move(std::exchange(workspaces_, {}), std::back_inserter(taken));
+    for (auto& data : taken) {
+      if (pools_.may_have_seen(*ledger_.find(data.get()))) workspaces_.push_back(std::move(data));
+    }
+  }
+
   bool free_locked(void* pointer, const Context& stack) {
     auto block = ledger_.remove(pointer, stack);
     if (!block) return false;
@@ -192,6 +243,7 @@ class Device {
   std::mutex mutex_;
   Ledger ledger_;
   PrivatePools pools_;
+  std::vector<c10::DataPtr> workspaces_;
   // From MILLPOND_CONF. A memory fraction can only lower it.
   const uint64_t own_limit_;
 };

@@ -46,6 +46,7 @@ class History {
   }
 
   bool is_on() const { return on_; }
+  bool is_watched() const { return watched_; }
 
   // The caller's stack, if it is wanted. This takes the GIL, so it comes before any lock.
   Context stack(RecordContext least) const {
@@ -55,8 +56,11 @@ class History {
   }
 
   void note(TraceEntry::Action action, DeviceIndex device, uint64_t address, size_t size,
-            cudaStream_t stream, PoolId pool, const Context& stack) {
-    if (watched_) record(action, device, address, size, stream, pool, stack, metadata_());
+            cudaStream_t stream, PoolId pool, const Context& stack, std::string_view tag = "") {
+    if (!watched_) return;
+    std::string metadata = metadata_();
+    if (metadata.empty() && !tag.empty()) metadata = c10::str("tag=", tag);
+    record(action, device, address, size, stream, pool, stack, std::move(metadata));
   }
 
   void record(TraceEntry::Action action, DeviceIndex device, uint64_t address, size_t size,

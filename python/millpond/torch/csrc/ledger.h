@@ -3,8 +3,10 @@
 
 #include <deque>
 #include <optional>
+#include <set>
 
 #include "history.h"
+#include "tags.h"
 
 namespace millpond {
 
@@ -12,10 +14,11 @@ struct Block {
   size_t size = 0, requested = 0;
   cudaStream_t stream = nullptr;
   Context stack;
+  Tag tag = 0;
   PoolId pool = kNoPool;
   // The graph group that it was taken in, if any.
   millpond_group group = 0;
-  // For other blocks of a private pool: how many captures may begin before one can have used it.
+  // For other blocks: how many captures may begin before one can have used it.
   int64_t safe_captures = 0;
   bool has_other_streams = false;
 };
@@ -30,11 +33,42 @@ class Ledger {
   Ledger(DeviceIndex device, History& history)
       : device_(device),
         history_(history),
+        tags_(device),
         is_paged_(stats_of(device).paging != MILLPOND_PAGING_OFF) {
     note_reserved(nullptr);
   }
 
   Blocks& blocks() { return blocks_; }
+  Tags& tags() { return tags_; }
+  bool is_paused(Tag tag) const { return paused_tags_.contains(tag); }
+
+  // Finds a paused block too.
+  Block* find(const void* pointer) {
+    for (Blocks* blocks : {&blocks_, &paused_}) {
+      const auto found = blocks->find(const_cast<void*>(pointer));
+      if (found != blocks->end()) return &found->second;
+    }
+    return nullptr;
+  }
+
+  // To PyTorch, a paused tensor has been freed, and is allocated again at the resume.
+  void note_pause(Tag tag) {
+    const bool is_paused = stats_of(tag).is_paused;
+    if (is_paused ? !paused_tags_.insert(tag).second : !paused_tags_.erase(tag)) {
+      return note_reserved(nullptr);
+    }
+    std::vector<void*> its;
+    for (const auto& [pointer, block] : is_paused ? blocks_ : paused_) {
+      if (block.tag == tag) its.push_back(pointer);
+    }
+    std::ranges::sort(its);
+    for (void* pointer : its) {
+      auto block = *remove(pointer, nullptr);
+      is_paused ? void(paused_.emplace(pointer, std::move(block))) : add(pointer, std::move(block));
+    }
+    note_reserved(nullptr);
+  }
+
   bool is_paged() const { return is_paged_; }
   caching::DeviceStats& stats() { return stats_; }
 
@@ -55,7 +89,7 @@ class Ledger {
 
   std::optional<Block> remove(void* pointer, const Context& stack) {
     const auto found = blocks_.find(pointer);
-    if (found == blocks_.end()) return std::nullopt;
+    if (found == blocks_.end()) return remove_paused(pointer);
     std::optional<Block> block = std::move(found->second);
     blocks_.erase(found);
     for (const size_t kind : kinds(block->size)) {
@@ -103,7 +137,7 @@ class Ledger {
   // still do, and those are taken to be the newest.
   void note_pending() {
     if (pending_.empty()) return;
-    for (const uint64_t left = stats_of(device_).pending; pending_bytes_ > left;) {
+    for (const uint64_t left = tags_.sum(&millpond_stats::pending); pending_bytes_ > left;) {
       end_activity(pending_.front());
       pending_bytes_ -= pending_.front();
       pending_.pop_front();
@@ -134,6 +168,14 @@ class Ledger {
     return {static_cast<size_t>(StatType::AGGREGATE), static_cast<size_t>(kind)};
   }
 
+  std::optional<Block> remove_paused(void* pointer) {
+    const auto found = paused_.find(pointer);
+    if (found == paused_.end()) return std::nullopt;
+    std::optional<Block> block = std::move(found->second);
+    paused_.erase(found);
+    return block;
+  }
+
   void note_segment(millpond_change change, const Context& stack) {
     if (change.bytes == 0) return;
     const auto taken = is_paged_ ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_ALLOC;
@@ -151,7 +193,9 @@ class Ledger {
 
   void note(TraceEntry::Action action, void* pointer, const Block& block, const Context& stack) {
     const auto address = reinterpret_cast<uint64_t>(pointer);
-    history_.note(action, device_, address, block.requested, block.stream, block.pool, stack);
+    if (!history_.is_watched()) return;
+    history_.note(action, device_, address, block.requested, block.stream, block.pool, stack,
+                  tags_.name(block.tag));
   }
 
   void profile(void* pointer, int64_t size) {
@@ -161,8 +205,10 @@ class Ledger {
 
   const DeviceIndex device_;
   History& history_;
+  Tags tags_;
   const bool is_paged_;
-  Blocks blocks_;
+  Blocks blocks_, paused_;
+  std::set<Tag> paused_tags_;
   caching::DeviceStats stats_;
   std::deque<size_t> pending_;
   size_t pending_bytes_ = 0;

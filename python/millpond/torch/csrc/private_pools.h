@@ -1,9 +1,9 @@
 // PyTorch's private pools, for graphs and `MemPool`, on a device's one cache.
 //
 // PyTorch reuses a pool's block only on its own stream, and programs rely on that. So a pool gets a
-// graph group for each stream that it is captured on, and from then on that stream's blocks are the
-// group's, also those of warm-up runs. Its other blocks are ordinary ones with a name. Such a block
-// is kept past its free if a capture may have seen it.
+// graph group for each stream and tag that it is captured under, and from then on that stream's
+// blocks are the group's, also those of warm-up runs. Its other blocks are ordinary ones with a
+// name. Such a block is kept past its free if a capture may have seen it.
 //
 // PyTorch does not say which streams replay a graph. So what a pool leaves behind goes back only
 // after a wait for the whole device, at moments when PyTorch's own allocator would wait too.
@@ -36,7 +36,7 @@ class PrivatePools {
     if (!pool || --pool->users > 0) return;
     close(*pool);
     std::erase_if(routes_, [&](const Route& route) { return route.pool == pool; });
-    for (const auto& [stream, group] : pool->groups) released_.push_back(group);
+    for (const auto& [home, group] : pool->groups) released_.push_back(group);
     left_behind_.insert(pool->kept.begin(), pool->kept.end());
     pools_.erase(id);
   }
@@ -50,7 +50,7 @@ class PrivatePools {
     try {
       if (current && !pool.is_for_capture() && !is_capturing(current) && !filter(current)) {
         reclaim();
-        announce(pool, current);
+        announce(pool, {current, ledger_.tags().current()});
       }
     } catch (...) {
       release(id);
@@ -76,6 +76,13 @@ class PrivatePools {
   // Whether allocations need no thought at all.
   bool is_quiet() const { return routes_.empty() && open_.empty(); }
 
+  int64_t captures() const { return captures_; }
+
+  // Whether a graph may exist that has used a block.
+  bool may_have_seen(const Block& block) const {
+    return !pools_.empty() && (block.group || captures_ > block.safe_captures);
+  }
+
   bool has_own_allocator(PoolId id) {
     const Pool* pool = find(id);
     return pool && pool->is_foreign;
@@ -87,17 +94,19 @@ class PrivatePools {
     if (pool && pool->is_foreign) return std::nullopt;
     refresh();
     const bool capturing = is_capturing(block.stream);
+    const Home home{block.stream, block.tag};
     const bool warms_up =
-        pool && !capturing && !pool->is_for_capture() && pool->groups.contains(block.stream);
-    if (warms_up) turn_to(*pool, pool->groups[block.stream]);
+        pool && !capturing && !pool->is_for_capture() && pool->groups.contains(home);
+    if (warms_up) turn_to(*pool, pool->groups[home], block.tag);
     const bool joins = warms_up || (pool && capturing && pool->is_for_capture());
     // What is not the group's must not lie in its scratch, which replays overwrite.
     Pool* interrupted = leave_scopes(block.stream, joins ? pool : nullptr);
-    const millpond_status status = joins ? take_in_group(*pool, block, nullptr, pointer)
-                                   : pool
-                                       ? take_named(*pool, block, capturing, pointer)
-                                       : millpond_alloc(device_, block.size, block.stream, pointer);
-    if (interrupted && status == MILLPOND_OK) announce(*interrupted, block.stream);
+    const millpond_status status =
+        joins  ? take_in_group(*pool, block, nullptr, pointer)
+        : pool ? take_named(*pool, block, capturing, pointer)
+               : millpond_alloc(block.tag, block.size, block.stream, pointer);
+    if (interrupted && status == MILLPOND_OK)
+      announce(*interrupted, {block.stream, interrupted->tag});
     return status;
   }
 
@@ -106,7 +115,7 @@ class PrivatePools {
     Pool* pool = find(block.pool);
     TORCH_CHECK(pool, "millpond: the checkpoint's pool has been released");
     if (block.group) {
-      turn_to(*pool, block.group);
+      turn_to(*pool, block.group, block.tag);
       leave_scopes(block.stream, pool);
       check(take_in_group(*pool, block, pointer, &pointer));
     } else {
@@ -157,7 +166,7 @@ class PrivatePools {
   }
 
   // Ends the scopes that record nothing, and says whether the device may now be waited for.
-  bool pause() {
+  bool settle() {
     refresh();
     for (Pool* pool : std::vector(open_)) {
       if (pool->scope == Scope::kRunning) close(*pool);
@@ -167,7 +176,7 @@ class PrivatePools {
 
   // Returns what released pools have left to the cache, unless a capture is under way.
   void reclaim() {
-    if (!pause() || (released_.empty() && left_behind_.empty())) return;
+    if (!settle() || (released_.empty() && left_behind_.empty())) return;
     synchronize(device_);
     ++ledger_.stats().num_sync_all_streams;
     std::map<PoolId, int64_t> still_live;
@@ -201,6 +210,8 @@ class PrivatePools {
   }
 
  private:
+  using Home = std::pair<cudaStream_t, Tag>;
+
   // What the blocks that join a pool's group are for.
   enum class Scope { kClosed, kRunning, kAnnounced, kCapturing };
 
@@ -209,10 +220,11 @@ class PrivatePools {
     int users = 0;
     // Its memory comes from the user's allocator, through PyTorch's.
     bool is_foreign = false;
-    // By the stream that their captures begin on.
-    std::map<cudaStream_t, millpond_group> groups;
+    // By the stream that their captures begin on, and the tag that is current then.
+    std::map<Home, millpond_group> groups;
     // The one that its scope is of.
     millpond_group group = 0;
+    Tag tag = 0;
     Scope scope = Scope::kClosed;
     // Those in its scope. A capture began on the first.
     std::vector<cudaStream_t> streams;
@@ -242,23 +254,25 @@ class PrivatePools {
     return found == routes_.rend() ? nullptr : found->pool;
   }
 
-  void announce(Pool& pool, cudaStream_t stream) {
-    if (!pool.groups.contains(stream)) {
+  void announce(Pool& pool, Home home) {
+    const auto [stream, tag] = home;
+    if (!pool.groups.contains(home)) {
       millpond_group group = 0;
-      check(millpond_create_group(device_, &group));
-      pool.groups[stream] = group;
+      check(millpond_create_group(tag, &group));
+      pool.groups[home] = group;
       owners_[group] = pool.id;
     }
-    pause();
-    turn_to(pool, pool.groups[stream]);
+    settle();
+    turn_to(pool, pool.groups[home], tag);
     check(millpond_begin_capture(pool.group, stream));
     enter(pool, Scope::kAnnounced, stream);
     ++captures_;
   }
 
-  void turn_to(Pool& pool, millpond_group group) {
+  void turn_to(Pool& pool, millpond_group group, Tag tag) {
     if (pool.group != group) close(pool);
     pool.group = group;
+    pool.tag = tag;
   }
 
   void enter(Pool& pool, Scope scope, cudaStream_t stream) {
@@ -290,14 +304,15 @@ class PrivatePools {
   }
 
   millpond_status take_in_group(Pool& pool, Block& block, void* at, void** pointer) {
-    const int64_t held = stats_of(device_).held;
+    const int64_t held = stats_of(pool.tag).held;
     const auto status = millpond_group_alloc(pool.group, block.size, block.stream, at, pointer);
     // Even a call that fails may have opened the scope.
     enter(pool, Scope::kRunning, block.stream);
     if (status == MILLPOND_OK) {
       block.pool = pool.id;
       block.group = pool.group;
-      ledger_.note_private(pool.id, block.size + stats_of(device_).held - held);
+      block.tag = pool.tag;
+      ledger_.note_private(pool.id, block.size + stats_of(pool.tag).held - held);
     }
     return status;
   }
@@ -309,7 +324,7 @@ class PrivatePools {
     const auto fits = [&](const auto& kept) {
       const Block& old = kept.second;
       return old.size >= block.size && old.size / 2 <= block.size && old.stream == block.stream &&
-             !old.has_other_streams;
+             old.tag == block.tag && !ledger_.is_paused(old.tag) && !old.has_other_streams;
     };
     if (const auto kept = std::ranges::find_if(pool.kept, fits); kept != pool.kept.end()) {
       *pointer = kept->first;
@@ -319,7 +334,7 @@ class PrivatePools {
       return MILLPOND_OK;
     }
     const auto status =
-        millpond_alloc(device_, block.size, capturing ? aside() : block.stream, pointer);
+        millpond_alloc(block.tag, block.size, capturing ? aside() : block.stream, pointer);
     if (status == MILLPOND_OK) ledger_.note_private(pool.id, block.size);
     return status;
   }

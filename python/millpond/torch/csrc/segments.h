@@ -24,7 +24,9 @@ inline std::vector<caching::SegmentInfo> segments_of(DeviceIndex device, Ledger&
     part.info.size = block.size;
     return part.info;
   };
-  pools.for_each_kept(add);
+  pools.for_each_kept([&](const void* pointer, const Block& block) {
+    if (!ledger.is_paused(block.tag)) add(pointer, block);
+  });
   for (const auto& [pointer, block] : ledger.blocks()) {
     auto& info = add(pointer, block);
     info.requested_size = block.requested;
@@ -35,7 +37,7 @@ inline std::vector<caching::SegmentInfo> segments_of(DeviceIndex device, Ledger&
   const auto collect = [](void* into, const millpond_extent* extent) {
     static_cast<std::vector<millpond_extent>*>(into)->push_back(*extent);
   };
-  check(millpond_list_freed(device, collect, &freed));
+  for (const Tag tag : ledger.tags().all()) check(millpond_list_freed(tag, collect, &freed));
   for (const auto& extent : freed) {
     Part& part = parts[extent.address] = {{}, pools.owner(extent.group)};
     part.info.size = extent.size;
