@@ -28,6 +28,7 @@ pages! {
     planning "docs/planning.md",
     pools "docs/pools.md",
     recording "docs/recording.md",
+    serving "docs/serving.md",
     storage "docs/storage.md",
     #[cfg(feature = "vulkan")]
     vulkan "docs/vulkan.md",

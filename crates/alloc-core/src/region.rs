@@ -147,9 +147,10 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        // SAFETY: a region outlives its blocks.
-        self.0
-            .inspect(|region| _ = unsafe { region.as_ref() }.loans.fetch_sub(1, Ordering::SeqCst));
+        if let Some(region) = self.0 {
+            // SAFETY: a region outlives its blocks.
+            unsafe { region.as_ref() }.loans.fetch_sub(1, Ordering::SeqCst);
+        }
     }
 }
 

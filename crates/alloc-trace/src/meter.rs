@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{
-    Backend, Error, Facts, Fence, Handle, Location, NullDevice, Paging, Region, Result, Span,
-    Stream, ToBackend, forward_backend,
+    Backend, Error, Facts, Fence, Handle, Location, NullDevice, Paging, Pausing, Region, Result,
+    Span, Stream, ToBackend, forward_backend,
 };
 
 use crate::Calls;
@@ -166,6 +166,10 @@ unsafe impl Paging for Meter {
 
     fn is_anonymous(&self) -> bool {
         self.device.paging().is_some_and(Paging::is_anonymous)
+    }
+
+    fn pausing(&self) -> Option<&dyn Pausing> {
+        self.device.paging()?.pausing()
     }
 
     fn reserve(&self, size: u64) -> Result<Region> {

@@ -332,8 +332,8 @@ unsafe impl Allocator for Debugging {
             return Ok(());
         }
         self.upstream.resume()?;
-        // SAFETY: only the guards are written. A failure leaves one to be reported as damaged.
         self.for_each_block(|guarded| {
+            // SAFETY: only the guards are written. A failure leaves one to be reported as damaged.
             _ = unsafe { guarded.paint(self.device(), guarded.size(), 0) }
         })
     }

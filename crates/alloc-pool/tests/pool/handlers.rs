@@ -27,7 +27,8 @@ fn evicting<T: Send + 'static>(pool: &Pool, entries: Vec<T>) -> Result<Arc<Atomi
 fn a_handler_may_evict_forty_entries_that_share_one_prefix() -> Result<()> {
     for policy in Policy::all() {
         let pool = Pool::builder(null().build()?).policy(policy).limit(8 * MIB).build()?;
-        let calls = evicting(&pool, vec![Arc::new(guard(&pool, 8 * MIB)?); 40])?;
+        let prefix = Arc::new(guard(&pool, 8 * MIB)?);
+        let calls = evicting(&pool, vec![prefix; 40])?;
         cycle(&pool, 8 * MIB)?;
         assert_eq!(calls.load(Relaxed), 40, "{policy}");
     }
