@@ -28,7 +28,10 @@ pages! {
     planning "docs/planning.md",
     pools "docs/pools.md",
     recording "docs/recording.md",
+    #[cfg(target_os = "linux")]
     serving "docs/serving.md",
+    #[cfg(target_os = "linux")]
+    sharing "docs/sharing.md",
     storage "docs/storage.md",
     #[cfg(feature = "vulkan")]
     vulkan "docs/vulkan.md",

@@ -2,11 +2,12 @@
 
 import os
 
-from millpond import Error
+from millpond import Error, _receiving
 
 
 def on_import_torch() -> None:
-    """Switches on what MILLPOND_ENABLE names."""
+    """Switches on what MILLPOND_ENABLE names. Any process may be sent a tensor of millpond's."""
+    _receiving.install()
     value = os.environ.get("MILLPOND_ENABLE", "")
     words = {word.strip() for word in value.lower().split(",")}
     if words <= {"", "0", "false", "no", "off"}:

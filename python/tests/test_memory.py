@@ -230,13 +230,6 @@ def test_caching_can_be_switched_off():
     assert (taken(), cuda.memory_allocated()) == (4 * MIB, 0)
 
 
-def test_sharing_between_processes_raises():
-    from torch.multiprocessing.reductions import reduce_tensor
-
-    with raises(NotImplementedError, "tensor.cpu()"):
-        reduce_tensor(empty(MIB))
-
-
 def test_the_optimizer_marks_steps():
     script = """if True:
         import torch

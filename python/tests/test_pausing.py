@@ -51,8 +51,7 @@ def test_a_hundred_rounds_keep_weights_drop_the_cache_and_replay_a_graph():
     for _ in range(100):
         awake, allocated = taken(), cuda.memory_allocated()
         pause("weights", keep=True)
-        pause("kv_cache", keep=False)
-        pause("graphs", keep=False)
+        pause(["kv_cache", "graphs"], keep=False)
         assert taken() < awake / 100 and cuda.memory_allocated() < allocated / 100
         others = [empty(total() // 10 * 4), empty(total() // 10 * 4), filled(64 * MIB, 0xEE)]
         del others

@@ -163,7 +163,7 @@ pub unsafe trait Allocator: Any + Debug + Send + Sync {
     /// [`Error::Paused`]. Blocks may be freed. A pool that is paused already stays so, and drops
     /// its copy if told to keep nothing.
     ///
-    /// After an error no byte is lost, and the pool runs on. Only if undoing the pause fails too is
+    /// After an error no byte is lost that was to be kept, and the pool runs on. Only if undoing the pause fails too is
     /// it left paused, as its stats then say; either call may come next.
     ///
     /// # Safety
@@ -171,7 +171,9 @@ pub unsafe trait Allocator: Any + Debug + Send + Sync {
     /// is used again, and no pointer, graph or kernel argument before the resume.
     unsafe fn pause(&self, keep: Keep) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { forward(self.upstream(), "pausing")?.pause(keep) }
+        unsafe {
+            forward(self.upstream(), "pausing, as best fit and the planned pool do")?.pause(keep)
+        }
     }
 
     /// Puts memory behind a paused pool's blocks again, with their bytes or with zeros, and waits

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::ptr;
 use std::sync::Arc;
 
-use crate::{Error, Facts, Fence, Location, Paging, Region, Result, Span, Stream};
+use crate::{Error, Facts, Fence, Location, Paging, Region, Result, Sharing, Span, Stream};
 
 /// One device's raw memory, copies and fences.
 ///
@@ -52,6 +52,11 @@ pub unsafe trait Backend: Any + Debug + Send + Sync {
 
     /// The device's virtual memory, if it has any.
     fn paging(&self) -> Option<&dyn Paging> {
+        None
+    }
+
+    /// Its calls for sharing memory with other processes, if it has any.
+    fn sharing(&self) -> Option<&dyn Sharing> {
         None
     }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use crate::budget::{Account, Member};
 use crate::deferred::{Deferred, Destination, Free};
+use crate::sharing::sharing;
 use crate::unwind::{contain, finally};
 use crate::{
     Allocator, Backend, Block, CaptureId, Counters, Error, Extent, ExtentState, ForeignBlock,
@@ -25,6 +26,8 @@ pub struct Direct {
     backend: Arc<dyn Backend>,
     owner: Owner,
     account: Account,
+    /// Whether each region can be exported, and shares no page with another.
+    is_shareable: bool,
     deferred: Deferred<Region>,
     /// Taken before the locks of the two above, and never held across a device call.
     state: Mutex<State>,
@@ -68,21 +71,36 @@ struct Live {
 impl Direct {
     /// An allocator over `backend`, with no limit.
     pub fn new(backend: impl ToBackend) -> Arc<Self> {
-        Self::with_account(backend, Account::default())
+        Self::with_account(backend, Account::default(), false)
     }
 
     /// Likewise, for a pool's builder.
     #[doc(hidden)]
-    pub fn with_account(backend: impl ToBackend, account: Account) -> Arc<Self> {
+    pub fn with_account(
+        backend: impl ToBackend,
+        account: Account,
+        is_shareable: bool,
+    ) -> Arc<Self> {
         let (backend, owner) = (backend.to_backend(), Owner::unique());
         let (deferred, state, releasing) = Default::default();
-        Account::enrol(Arc::new(Self { backend, owner, account, deferred, state, releasing }))
+        Account::enrol(Arc::new(Self {
+            backend,
+            owner,
+            account,
+            is_shareable,
+            deferred,
+            state,
+            releasing,
+        }))
     }
 
     fn serve(&self, request: &Request) -> Result<Block> {
         let facts = self.backend.facts();
         let align = request.checked_align(facts.alignment)?;
-        let padded = facts.padded(request.size)?;
+        let mut padded = facts.padded(request.size)?;
+        if self.is_shareable {
+            padded = padded.next_multiple_of(sharing(&*self.backend)?.granularity());
+        }
         if self.is_frozen() {
             return Err(Error::Frozen);
         } else if padded == 0 {
@@ -124,7 +142,11 @@ impl Direct {
                 self.release_ready();
             }
             let (released, leaving) = (self.account.usage().released(), self.deferred.leaving());
-            match self.account.usage().acquire(&*self.backend, size, align) {
+            let acquire = || match self.is_shareable {
+                true => sharing(&*self.backend)?.acquire_shareable(size, align),
+                false => self.backend.acquire(size, align),
+            };
+            match self.account.usage().take(size, acquire) {
                 Err(Error::DeviceFull(_)) => {}
                 result => return result.map(Some),
             }
@@ -305,12 +327,14 @@ unsafe impl Allocator for Direct {
 
     fn begin_capture(&self, stream: Stream) -> Result<CaptureId> {
         self.trim()?;
+        self.account.before_capturing();
         self.deferred.begin_capture(stream)
     }
 
     unsafe fn resume_capture(&self, capture: CaptureId, stream: Stream) -> Result<()> {
         if !self.deferred.is_open(capture) {
             self.trim()?;
+            self.account.before_capturing();
         }
         self.deferred.resume_capture(capture, stream)
     }
@@ -355,7 +379,15 @@ impl Member for Direct {
         }
     }
 
-    fn give_way(&self, _: u64) -> Result<()> {
+    fn may_wait(&self) -> bool {
+        self.deferred.can_release()
+    }
+
+    fn give_way(&self, _: u64, may_wait: bool) -> Result<()> {
+        self.collect(|_| may_wait).map(drop)
+    }
+
+    fn settle(&self) -> Result<()> {
         self.trim().map(drop)
     }
 }

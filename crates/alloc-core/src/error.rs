@@ -86,7 +86,7 @@ pub enum Error {
     Shared,
     /// The memory's owner forbids writes, or a fork has shared the bytes.
     #[error(
-        "the storage is read-only, or a fork shares these elements; copy it with `make_mut` to write"
+        "the storage is read-only, or a fork has shared these elements; write to a copy, as from `make_mut`"
     )]
     ReadOnly,
     /// An argument or a setting makes no sense.

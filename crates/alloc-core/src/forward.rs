@@ -20,6 +20,7 @@ macro_rules! forward_backend {
         }
         $crate::forward_backend! { $device:
             fn free_bytes() -> $crate::Result<Option<u64>>;
+            fn sharing() -> Option<&dyn $crate::Sharing>;
             fn create_stream() -> $crate::Result<$crate::Stream>;
             fn close_stream(stream: $crate::Stream) -> ();
             fn is_finished(stream: $crate::Stream) -> bool;

@@ -16,6 +16,7 @@ pub struct Region {
     address: u64,
     host: Option<NonNull<u8>>,
     native: Box<dyn Any + Send + Sync>,
+    is_shared: bool,
     is_paused: AtomicBool,
     loans: AtomicU64,
 }
@@ -30,8 +31,8 @@ impl Region {
     pub fn new(size: u64, native: impl Any + Send + Sync) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Ordering::Relaxed);
-        let (is_paused, loans) = Default::default();
-        Self { id, size, address: 0, host: None, native: Box::new(native), is_paused, loans }
+        let (native, (is_shared, is_paused, loans)) = (Box::new(native), Default::default());
+        Self { id, size, address: 0, host: None, native, is_shared, is_paused, loans }
     }
 
     /// Sets the address of the first byte, as the device's kernels see it.
@@ -49,6 +50,19 @@ impl Region {
             self.address = host.as_ptr().expose_provenance() as u64;
         }
         self
+    }
+
+    /// Says that another process may write it at any time, so that no span gives a slice of it.
+    #[must_use]
+    pub fn shared(mut self) -> Self {
+        self.is_shared = true;
+        self
+    }
+
+    /// Whether it is [shared](Self::shared).
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
     }
 
     /// A number that no other region of this process has had.

@@ -67,6 +67,11 @@ impl<'a> Span<'a> {
         self.block.stream()
     }
 
+    /// Every stream whose work may touch its block.
+    pub fn streams(&self) -> impl Iterator<Item = Stream> {
+        self.block.other_streams().into_iter().chain([self.stream()])
+    }
+
     /// Its first byte, unless its block is empty.
     #[inline]
     pub fn location(&self) -> Option<Location<'a>> {
@@ -132,8 +137,17 @@ impl<'a> Span<'a> {
     fn settled_host(&self) -> Result<NonNull<u8>> {
         let start = self.host().filter(|_| self.backend().facts().host_access);
         let start = start.ok_or_else(no_host_access)?;
+        if self.is_shared() {
+            let why = "another process may write this memory, so it gives no slice; use `read` \
+                       and `write`, or `host_ptr`";
+            return Err(Error::Unsupported(why.into()));
+        }
         self.synchronize()?;
         Ok(start)
+    }
+
+    fn is_shared(&self) -> bool {
+        self.location().is_some_and(|at| at.region.is_shared())
     }
 
     #[inline]
@@ -153,10 +167,6 @@ impl<'a> Span<'a> {
     /// Whether it covers its block, which proves that no other bytes of it are lent for writing.
     fn is_whole(&self) -> bool {
         self.len == self.block.size()
-    }
-
-    fn streams(&self) -> impl Iterator<Item = Stream> {
-        self.block.other_streams().into_iter().chain([self.stream()])
     }
 
     /// Marks `stream` as a user, and orders it after all the others.
@@ -282,7 +292,7 @@ impl<'a> SpanMut<'a> {
 
     fn copy_through_host(&mut self, source: &Span<'_>) -> Result<()> {
         const CHUNK: u64 = 8 << 20;
-        if source.backend().facts().host_access {
+        if source.backend().facts().host_access && !source.is_shared() {
             return self.write(source.reborrow().into_host_slice()?);
         }
         let mut staging = vec![0; self.len.min(CHUNK) as usize];

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millpond_alloc_core::internal::Account;
+use millpond_alloc_core::internal::{Account, sharing};
 use millpond_alloc_core::{
     Backend, Budget, Direct, Error, Handler, OutOfMemory, Owner, PagingMode, Result,
 };
@@ -30,6 +30,7 @@ pub struct PoolBuilder {
     handler: Option<Handler>,
     budget: Option<Budget>,
     leads: bool,
+    is_shareable: bool,
     tag: Option<String>,
     paging: Option<PagingMode>,
     granularity: Option<u64>,
@@ -50,6 +51,7 @@ impl PoolBuilder {
             handler: None,
             budget: None,
             leads: false,
+            is_shareable: false,
             tag: None,
             paging: None,
             granularity: None,
@@ -84,6 +86,13 @@ impl PoolBuilder {
     pub fn leading(mut self) -> Self {
         self.leads = true;
         self
+    }
+
+    /// Chooses [`Policy::Direct`], with pages of its own for each block, which another process can be
+    /// given without reaching any other block. On the CPU, only such blocks can be shared.
+    pub fn shareable(mut self) -> Self {
+        self.is_shareable = true;
+        self.policy(Policy::Direct)
     }
 
     /// Names the pool in stats and errors.
@@ -161,6 +170,7 @@ impl PoolBuilder {
         facts.max_region = facts.max_region.min(1 << 60) / facts.alignment * facts.alignment;
         let policy = self.policy.unwrap_or_else(|| Policy::default_for(&facts));
         self.check_settings(policy)?;
+        self.is_shareable.then(|| sharing(&*self.backend)).transpose()?;
         #[cfg(feature = "plan")]
         self.check_plan(&facts)?;
         let paging = match policy.has_paging() {
@@ -180,10 +190,13 @@ impl PoolBuilder {
             evict_at_limit: self.evict_at_limit.unwrap_or(true),
         };
         let (pool, default_cache) = match policy {
-            Policy::Direct => (
-                Pool::from_allocator(Direct::with_account(settings.backend, settings.account)),
-                None,
-            ),
+            Policy::Direct => {
+                let Settings { backend, account, .. } = settings;
+                (
+                    Pool::from_allocator(Direct::with_account(backend, account, self.is_shareable)),
+                    None,
+                )
+            }
             Policy::Bucket => {
                 let rounding = Rounding::bucket(self.granularity.unwrap_or(64))?;
                 (size_classes(settings, rounding, self.max_blocks.unwrap_or(64)), Some(256 << 20))
@@ -223,6 +236,7 @@ impl PoolBuilder {
     fn check_settings(&self, policy: Policy) -> Result<()> {
         let has_classes = matches!(policy, Policy::Bucket | Policy::Pow2);
         let settings = [
+            ("shareable", self.is_shareable, policy == Policy::Direct),
             ("paging", self.paging.is_some(), policy.has_paging()),
             ("granularity", self.granularity.is_some(), policy == Policy::Bucket),
             ("steps", self.steps.is_some(), policy == Policy::Pow2),

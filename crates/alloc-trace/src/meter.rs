@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{
     Backend, Error, Facts, Fence, Handle, Location, NullDevice, Paging, Pausing, Region, Result,
-    Span, Stream, ToBackend, forward_backend,
+    Sharing, Span, Stream, ToBackend, forward_backend,
 };
 
 use crate::Calls;
@@ -150,6 +150,7 @@ unsafe impl Backend for Meter {
 
     forward_backend! { device:
         fn free_bytes() -> Result<Option<u64>>;
+        fn sharing() -> Option<&dyn Sharing>;
         fn create_stream() -> Result<Stream>;
         fn close_stream(stream: Stream) -> ();
         fn is_finished(stream: Stream) -> bool;

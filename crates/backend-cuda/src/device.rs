@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream};
 use millpond_alloc_core::{
-    Backend, Error, Facts, Fence, Location, MemoryKind, Paging, Region, Result, Reuse, Span, Stream,
+    Backend, Error, Facts, Fence, Handle, Location, MemoryKind, Paging, Region, Result, Reuse,
+    Span, Stream,
 };
 
 use crate::Pinned;
@@ -40,8 +41,14 @@ pub struct Cuda {
 /// What a region of device memory carries.
 pub(crate) struct Memory {
     pub(crate) streams: Arc<Streams>,
-    /// What `cuMemAlloc` returned, or `None` for an address range.
-    pub(crate) allocation: Option<u64>,
+    pub(crate) source: Source,
+}
+
+pub(crate) enum Source {
+    /// What `cuMemAlloc` returned.
+    Allocation(u64),
+    /// An address range, and the handles that it owns. A pool's owns none.
+    Handles(Vec<Handle>),
 }
 
 impl Cuda {
@@ -124,8 +131,8 @@ impl Cuda {
         &self.pinned
     }
 
-    /// The number of a stream of the same context, or of one of its green contexts. Asking again
-    /// gives the same number, except that the per-thread stream has another in each thread.
+    /// The number of a stream of the same context, of one of its green contexts, or of a
+    /// [peer](Self::enable_peer_access). Asking again gives the same number, except that the per-thread stream has another in each thread.
     ///
     /// The back end keeps a handle to the stream, and closes it some time after all others are
     /// dropped. A stream that cudarc only borrows must be [closed](Backend::close_stream) before
@@ -164,7 +171,8 @@ unsafe impl Backend for Cuda {
         let mut start = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuMemAlloc_v2(&mut start, padded), room: size) }?;
-        let memory = Memory { streams: Arc::clone(&self.streams), allocation: Some(start) };
+        let memory =
+            Memory { streams: Arc::clone(&self.streams), source: Source::Allocation(start) };
         let address = start.next_multiple_of(align.max(1));
         self.changes.note(Change { address, size, is_taken: true });
         Ok(Region::new(size, memory).with_address(address))
@@ -172,18 +180,23 @@ unsafe impl Backend for Cuda {
 
     unsafe fn release(&self, region: Region) {
         let Ok(_entered) = self.streams.context.enter() else { return };
-        let (start, size) = (region.address(), region.size());
-        let Some(memory) = region.into_native::<Memory>() else { return };
-        // SAFETY: the region is ours, and the caller says that it is idle and has no mappings.
+        let (address, size) = (region.address().unwrap_or_default(), region.size());
+        // SAFETY: the region is ours, and the caller says that it is idle. A pool's range has no mappings.
         unsafe {
-            if let Some(allocation) = memory.allocation {
-                let _ = call!(cuMemFree_v2(allocation));
-                let address = start.unwrap_or(allocation);
-                self.changes.note(Change { address, size, is_taken: false });
-            } else if let Some(start) = start {
-                let _ = call!(cuMemAddressFree(start, size as usize));
+            match (region.into_native::<Memory>().map(|memory| memory.source), &self.pages) {
+                (Some(Source::Allocation(allocation)), _) => {
+                    let _ = call!(cuMemFree_v2(allocation));
+                    self.changes.note(Change { address, size, is_taken: false });
+                }
+                (Some(Source::Handles(own)), Some(pages)) => pages.dismantle(address, size, &own),
+                _ => {}
             }
         }
+    }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn millpond_alloc_core::Sharing> {
+        self.pages.as_ref().map(|pages| pages as _)
     }
 
     fn paging(&self) -> Option<&dyn Paging> {

@@ -41,6 +41,7 @@ macro_rules! table {
         /// The driver's functions, where it has them.
         #[derive(Debug)]
         #[allow(non_snake_case)]
+        #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
         pub(crate) struct Driver {
             $($(pub(crate) $name: Option<unsafe extern "system" fn($($parameter),*) -> u32>,)*)*
             _library: Library,
@@ -117,6 +118,10 @@ table! {
     }
     // Memory can be served without these, and only newer drivers have the last two.
     {
+        cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
+        cuCtxEnablePeerAccess(CUcontext, u32);
+        cuMemExportToShareableHandle(*mut c_int, u64, u32, u64);
+        cuMemImportFromShareableHandle(*mut u64, usize, u32);
         cuStreamQuery(CUstream);
         cuStreamGetFlags(CUstream, *mut u32);
         cuStreamGetCaptureInfo_v2(CUstream, *mut u32, *mut u64, usize, usize, usize);

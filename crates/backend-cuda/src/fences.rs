@@ -3,12 +3,15 @@
 //! A pool asks about streams that the program is not using just now. Such a question must not spoil
 //! a capture, touch a stream that may be gone, or make one stream wait for another.
 
+use std::ptr;
+
 use millpond_alloc_core::{Error, Fence, Result, Stream};
 
 use crate::context::Entered;
 use crate::driver::{NOT_READY, call, check, code};
 use crate::events::{Events, Progress};
 use crate::native::{LEGACY, Need};
+use crate::peers::unless_lost;
 use crate::streams::Streams;
 use crate::timeline::{Timeline, is_capturing};
 
@@ -23,6 +26,11 @@ impl Streams {
     }
 
     pub(crate) fn record(&self, stream: Stream) -> Result<Option<Fence>> {
+        if let Some((peer, its)) = self.peers.of(stream) {
+            return Ok(
+                unless_lost(peer.record(its), None)?.map(|at| Fence::new(stream, at.value()))
+            );
+        }
         let Some(timeline) = self.timeline(stream)? else { return Ok(None) };
         let entered = self.context.enter()?;
         self.wind_up_if_abandoned(&entered, &timeline);
@@ -46,6 +54,9 @@ impl Streams {
     }
 
     pub(crate) fn is_idle(&self, stream: Stream) -> Result<bool> {
+        if let Some((peer, its)) = self.peers.of(stream) {
+            return unless_lost(peer.is_idle(its), true);
+        }
         let Some(timeline) = self.timeline(stream)? else { return Ok(true) };
         let entered = self.context.enter()?;
         self.wind_up_if_abandoned(&entered, &timeline);
@@ -101,6 +112,9 @@ impl Streams {
     }
 
     fn observe(&self, fence: Fence, need: Need) -> Result<bool> {
+        if let Some((peer, its)) = self.peers.of(fence.stream()) {
+            return unless_lost(peer.observe(Fence::new(its, fence.value()), need), true);
+        }
         let Some(timeline) = self.timeline(fence.stream())? else { return Ok(true) };
         let (value, event) = match self.advance(&timeline, fence, need)? {
             Progress::Recorded(value, event) => (value, event),
@@ -170,15 +184,27 @@ impl Streams {
     }
 
     pub(crate) fn order(&self, stream: Stream, fence: Fence) -> Result<()> {
-        let Some(later) = self.timeline(stream)? else { return self.wait(fence) };
-        let Some(earlier) = self.timeline(fence.stream())? else { return Ok(()) };
-        self.captures.note_peer(later.id, earlier.id);
-        if matches!(earlier.progress(fence.value())?, Progress::Promised)
-            && self.captures.members(earlier.id).contains(&later.id)
-        {
-            return self.add_edge(&earlier, &later);
+        let (later, earlier) = (self.peers.of(stream), self.peers.of(fence.stream()));
+        let (device, stream) = later.as_ref().map_or((self, stream), |(peer, its)| (peer, *its));
+        let (source, its) =
+            earlier.as_ref().map_or((self, fence.stream()), |(peer, its)| (peer, *its));
+        let ordered = device.follow(stream, source, Fence::new(its, fence.value()));
+        if later.is_some() || earlier.is_some() { unless_lost(ordered, ()) } else { ordered }
+    }
+
+    /// Orders one of our own streams after a fence of `source`'s own.
+    fn follow(&self, stream: Stream, source: &Self, fence: Fence) -> Result<()> {
+        let Some(later) = self.timeline(stream)? else { return source.wait(fence) };
+        let Some(earlier) = source.timeline(fence.stream())? else { return Ok(()) };
+        if ptr::eq(self, source) {
+            self.captures.note_peer(later.id, earlier.id);
+            if matches!(earlier.progress(fence.value())?, Progress::Promised)
+                && self.captures.members(earlier.id).contains(&later.id)
+            {
+                return self.add_edge(&earlier, &later);
+            }
         }
-        let Progress::Recorded(_, event) = self.advance(&earlier, fence, Need::Order)? else {
+        let Progress::Recorded(_, event) = source.advance(&earlier, fence, Need::Order)? else {
             return Ok(());
         };
         let entered = self.context.enter()?;
@@ -191,7 +217,7 @@ impl Streams {
         if later.touch(Need::Order, follow).unwrap_or(Ok(false))? {
             Ok(())
         } else {
-            self.wait(fence)
+            source.wait(fence)
         }
     }
 

@@ -41,8 +41,13 @@ pub fn plain_pinned(device: &Cuda, changes: Arc<Changes>) -> Arc<Pinned> {
 }
 
 /// Lets work on `peer` reach the pages of `device`. Whole regions follow the context's own setting.
-pub fn open_pages(device: &Cuda, peer: i32) -> Result<()> {
-    device.pages.as_ref().map_or(Ok(()), |pages| pages.open_to(peer))
+pub fn open_pages(device: &Cuda, peer: &Cuda) -> Result<()> {
+    device.open_pages(peer)
+}
+
+/// The number that `device` has for a stream of `peer`, whether or not that may reach its pages.
+pub fn guest_stream(device: &Cuda, peer: &Cuda, stream: Stream) -> Stream {
+    device.guest_stream(peer, stream)
 }
 
 impl<'a> Named<'a> {

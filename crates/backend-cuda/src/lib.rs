@@ -34,9 +34,12 @@ mod mirror;
 mod native;
 mod paging;
 mod pausing;
+mod peers;
 mod per_thread;
 mod pinned;
 mod raw;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod slices;
 mod span;
 mod streams;

@@ -14,6 +14,8 @@ pub(crate) struct Mappings {
     /// The devices that every mapping is open to, beside its own.
     pub(crate) peers: Vec<i32>,
     by_address: BTreeMap<u64, Handle>,
+    /// The sizes of those of other processes' memory, which is no change to ours.
+    imported: BTreeMap<u64, u64>,
     /// Each handle's first address, and how many it has.
     homes: HashMap<u64, (u64, u32)>,
 }
@@ -28,7 +30,12 @@ impl Mappings {
         }
     }
 
+    pub(crate) fn add_imported(&mut self, address: u64, size: u64) {
+        self.imported.insert(address, size);
+    }
+
     pub(crate) fn remove(&mut self, address: u64, changes: &Changes) {
+        self.imported.remove(&address);
         let Some(handle) = self.by_address.remove(&address) else { return };
         let Entry::Occupied(mut home) = self.homes.entry(handle.id) else { return };
         home.get_mut().1 -= 1;
@@ -39,7 +46,21 @@ impl Mappings {
 
     /// The start and size of each.
     pub(crate) fn all(&self) -> impl Iterator<Item = (u64, u64)> {
-        self.by_address.iter().map(|(&address, handle)| (address, handle.size))
+        let imported = self.imported.iter().map(|(&address, &size)| (address, size));
+        self.by_address.iter().map(|(&address, handle)| (address, handle.size)).chain(imported)
+    }
+
+    /// How far into the first of them these bytes start, and our own handles behind them.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn behind(&self, start: u64, len: u64) -> Option<(u64, Vec<Handle>)> {
+        let (&first, _) = self.by_address.range(..=start).next_back()?;
+        let (mut handles, mut end) = (Vec::new(), first);
+        while end < start + len {
+            let handle = *self.by_address.get(&end)?;
+            handles.push(handle);
+            end += handle.size;
+        }
+        Some((start - first, handles))
     }
 }
 

@@ -9,23 +9,30 @@ use crate::device::address;
 use crate::driver::call;
 use crate::native::Need;
 use crate::paging::Pages;
+use crate::peers::unless_lost;
 use crate::pinned::reachable;
-use crate::streams::Work;
+use crate::streams::{Streams, Work};
 
 fn host_pointer(at: Location<'_>) -> Result<*mut c_void> {
     let why = || Error::Invalid("a paused pool's copy needs host memory, pinned or not".into());
     reachable(at).map(<*mut u8>::cast).ok_or_else(why)
 }
 
+fn synchronize(device: &Streams) -> Result<()> {
+    let _entered = device.context.enter()?;
+    // SAFETY: the call has no arguments, and a context is current.
+    let wait = || unsafe { call!(cuCtxSynchronize()) };
+    let why = || Error::Invalid("the device cannot be waited for while it records a graph".into());
+    device.captures.if_none(Need::Order, wait).ok_or_else(why)?
+}
+
 // SAFETY: the copies are the driver's stream-ordered calls.
 unsafe impl Pausing for Pages {
     fn synchronize_all(&self) -> Result<()> {
-        let _entered = self.streams.context.enter()?;
-        // SAFETY: the call has no arguments, and a context is current.
-        let wait = || unsafe { call!(cuCtxSynchronize()) };
-        let why =
-            || Error::Invalid("the device cannot be waited for while it records a graph".into());
-        self.streams.captures.if_none(Need::Order, wait).ok_or_else(why)?
+        for (peer, _) in self.streams.peers.all() {
+            unless_lost(synchronize(&peer), ())?;
+        }
+        synchronize(&self.streams)
     }
 
     fn host_memory(&self) -> Result<Arc<dyn Backend>> {

@@ -15,6 +15,7 @@ use crate::device::{MAX_REGION, streams_of, with_slack};
 use crate::driver::call;
 use crate::mappings::{Change, Changes};
 use crate::mirror::Mirror;
+use crate::peers::Held;
 use crate::streams::{DEVICE_DEFAULT, Streams, Work};
 
 /// A cache line.
@@ -38,6 +39,7 @@ pub struct Pinned {
     streams: Arc<Streams>,
     /// Set if it is for the C library or a pause. Those give out no slices, and so need no second address.
     changes: Option<Arc<Changes>>,
+    pub(crate) peers: Held,
 }
 
 /// What such a region carries: the address that `cuMemHostAlloc` gave.
@@ -51,14 +53,15 @@ impl Pinned {
         facts.max_region = MAX_REGION;
         facts.reuse = Reuse::AfterFence;
         facts.host_access = true;
-        Arc::new(Self { facts, streams, changes: None })
+        Arc::new(Self { facts, streams, changes: None, peers: Held::default() })
     }
 
     /// The same kind of memory as the driver makes it, which the host reaches by its address.
     pub(crate) fn plain(&self, changes: Arc<Changes>) -> Arc<Self> {
         let mut facts = self.facts.clone();
         (facts.host_access, facts.alignment) = (false, crate::device::ALIGNMENT);
-        Arc::new(Self { facts, streams: Arc::clone(&self.streams), changes: Some(changes) })
+        let (streams, peers) = (self.streams.clone(), self.peers.clone());
+        Arc::new(Self { facts, streams, changes: Some(changes), peers })
     }
 
     fn acquire_plain(&self, size: u64, align: u64, changes: &Changes) -> Result<Region> {

@@ -14,6 +14,7 @@ use crate::captures::Captures;
 use crate::context::{Context, Entered};
 use crate::driver::{self, call};
 use crate::native::{Key, LEGACY, Native, Need, PER_THREAD};
+use crate::peers::Peers;
 use crate::threads::Users;
 use crate::timeline::{Loan, Timeline, is_capturing};
 
@@ -38,6 +39,7 @@ pub(crate) enum Work {
 pub(crate) struct Streams {
     pub(crate) context: Arc<Context>,
     pub(crate) captures: Captures,
+    pub(crate) peers: Peers,
     /// The users of streams that take turns with the default one, whose captures it can spoil.
     pub(crate) blocking: Users,
     /// Never held across a driver call, nor while a timeline's lock is taken.
@@ -61,8 +63,8 @@ impl Streams {
         let default = Timeline::new(Stream::DEFAULT, default, false);
         let timelines = [(Stream::DEFAULT, default.clone()), (DEVICE_DEFAULT, default)].into();
         let table = Table { next: DEVICE_DEFAULT.id() + 1, timelines, by_key: BTreeMap::new() };
-        let (captures, blocking, cursor) = Default::default();
-        Arc::new(Self { context, captures, blocking, table: RwLock::new(table), cursor })
+        let (captures, peers, blocking, cursor) = Default::default();
+        Arc::new(Self { context, captures, peers, blocking, table: RwLock::new(table), cursor })
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Timeline>> {
@@ -83,10 +85,16 @@ impl Streams {
     }
 
     pub(crate) fn is_finished(&self, stream: Stream) -> bool {
+        if let Some((peer, its)) = self.peers.of(stream) {
+            return peer.is_finished(its);
+        }
         matches!(self.timeline(stream), Ok(None))
     }
 
     pub(crate) fn native(&self, stream: Stream) -> Result<Arc<CudaStream>> {
+        if let Some((peer, its)) = self.peers.of(stream) {
+            return peer.native(its);
+        }
         let timeline = self.timeline(stream)?.ok_or_else(|| closed(stream))?;
         timeline.users.add_this_thread();
         let wrapper = |native: &Native| native.wrapper(&self.context);
@@ -104,7 +112,11 @@ impl Streams {
 
     /// The number of `native`, if it has one. Makes no driver call.
     pub(crate) fn find(&self, native: &CudaStream) -> Option<Stream> {
-        self.timeline_of(native).map(|timeline| timeline.id)
+        let of_a_peer = || {
+            let mut peers = self.peers.all().into_iter();
+            peers.find_map(|(peer, ours)| Some(ours(peer.timeline_of(native)?.id)))
+        };
+        self.timeline_of(native).map(|timeline| timeline.id).or_else(of_a_peer)
     }
 
     fn timeline_of(&self, native: &CudaStream) -> Option<Arc<Timeline>> {
@@ -125,6 +137,20 @@ impl Streams {
     }
 
     pub(crate) fn adopt(self: &Arc<Self>, native: &Arc<CudaStream>) -> Result<Stream> {
+        if let Some(own) = self.adopt_own(native)? {
+            return Ok(own);
+        }
+        for (peer, ours) in self.peers.all() {
+            if let Some(its) = peer.adopt_own(native)? {
+                return Ok(ours(its));
+            }
+        }
+        let why =
+            "the stream belongs to another CUDA context; for another device's, enable peer access";
+        Err(Error::Invalid(why.into()))
+    }
+
+    fn adopt_own(self: &Arc<Self>, native: &Arc<CudaStream>) -> Result<Option<Stream>> {
         let raw = native.cu_stream();
         let timeline = match self.timeline_of(native) {
             Some(known) => Some(known),
@@ -135,11 +161,7 @@ impl Streams {
             // SAFETY: cudarc keeps the stream alive.
             None => unsafe { self.admit(raw, || Native::adopt(Arc::clone(native))) }?,
         };
-        let why = || Error::Invalid("the stream belongs to another CUDA context".into());
-        timeline
-            .ok_or_else(why)
-            .inspect(|timeline| self.visit(timeline))
-            .map(|timeline| timeline.id)
+        Ok(timeline.inspect(|timeline| self.visit(timeline)).map(|timeline| timeline.id))
     }
 
     /// Gives a number to a stream of our context, or of one of its green contexts.
@@ -179,6 +201,11 @@ impl Streams {
 
     /// Keeps `stream` open, unless it is closed already.
     pub(crate) fn lend(&self, stream: Stream) -> Option<Loan> {
+        if let Some((peer, its)) = self.peers.of(stream) {
+            let mut loan = peer.lend(its)?;
+            loan.id = stream;
+            return Some(loan);
+        }
         self.timeline(stream).ok()??.lend()
     }
 
@@ -208,7 +235,9 @@ impl Streams {
     }
 
     pub(crate) fn close(&self, stream: Stream) {
-        if let Ok(entered) = self.context.enter()
+        if let Some((peer, its)) = self.peers.of(stream) {
+            peer.close(its);
+        } else if let Ok(entered) = self.context.enter()
             && let Ok(Some(timeline)) = self.timeline(stream)
             && timeline.id != Stream::DEFAULT
         {
@@ -275,6 +304,9 @@ impl Streams {
         work: Work,
         queue: impl FnOnce(CUstream) -> Result<()>,
     ) -> Result<()> {
+        if let Some((peer, its)) = self.peers.of(stream) {
+            return peer.run(its, work, queue);
+        }
         let entered = self.context.enter()?;
         if let Some(timeline) = self.timeline(stream)?
             && let Some(native) = &*unpoisoned(timeline.native.read())

@@ -61,6 +61,7 @@ impl Driver {
             device.capacity = DEFAULT_CAPACITY;
             device.inherited = device.used;
             device.virtual_memory = true;
+            device.abilities = memory::Abilities { export: true, rdma: true };
             device.lost = None;
         }
         for stream in self.streams.values_mut() {
@@ -120,6 +121,8 @@ impl Driver {
             ["virtual-memory", at, on @ ("0" | "1")] => {
                 self.devices[index(at)?].virtual_memory = on == "1";
             }
+            ["refuse", at, "export"] => self.devices[index(at)?].abilities.export = false,
+            ["refuse", at, "rdma"] => self.devices[index(at)?].abilities.rdma = false,
             ["lose", at] => self.devices[index(at)?].lost = Some(status::ECC_UNCORRECTABLE),
             ["deinitialize"] => self.deinitialized = true,
             ["reinitialize"] => self.deinitialized = false,
@@ -152,6 +155,12 @@ impl Driver {
                 let (_, span) = self.memory.span_at(address.parse().ok()?)?;
                 let open = (0..).zip(span.access).filter(|&(_, rights)| rights != 0);
                 return Some(open.map(|(device, _): (u32, _)| format!("{device} ")).collect());
+            }
+            ["made-for", address] => {
+                let (_, span) = self.memory.span_at(address.parse().ok()?)?;
+                let abilities = self.memory.backings.get(&span.backing)?.abilities;
+                let all = [("export ", abilities.export), ("rdma ", abilities.rdma)];
+                return Some(all.iter().filter(|one| one.1).map(|one| one.0).collect());
             }
             ["calls"] => return Some(table(&self.calls)),
             ["foreign-calls"] => return Some(table(&self.foreign_calls)),

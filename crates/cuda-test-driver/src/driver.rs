@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::capture::{Capture, Mode};
 use crate::control::Fault;
-use crate::memory::{Kind, Memory};
+use crate::memory::{Abilities, Kind, Memory};
 use crate::ptx::Kernel;
 use crate::queue::{Event, Stream, Work};
 use crate::status::{self, Failure, Result, refusal, require, violation};
@@ -27,6 +27,8 @@ pub(crate) struct Device {
     /// What earlier tests still hold, which does not count against this one's capacity.
     pub(crate) inherited: u64,
     pub(crate) virtual_memory: bool,
+    /// What its handles can be made for.
+    pub(crate) abilities: Abilities,
     /// The code that every call gets once the device has failed.
     pub(crate) lost: Option<u32>,
     pub(crate) primary: Handle,

@@ -141,6 +141,16 @@ impl Controls {
         self.send(&format!("virtual-memory {device} {}", u8::from(supported)));
     }
 
+    /// Has a device refuse to make handles for `"export"`, or for `"rdma"`, as WSL2 does.
+    pub fn refuse(&self, device: usize, ability: &str) {
+        self.send(&format!("refuse {device} {ability}"));
+    }
+
+    /// Which of those two the memory at an address was made for.
+    pub fn made_for(&self, address: u64) -> String {
+        self.send(&format!("made-for {address}")).trim().into()
+    }
+
     /// Fails the `nth` call from now of this name, counting from 1. `"*"` matches any name.
     pub fn fail_nth(&self, call: &str, nth: u64, code: u32) {
         assert!(nth > 0, "calls are counted from 1");

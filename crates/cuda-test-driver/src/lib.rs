@@ -12,6 +12,7 @@
 //!
 //! `MILLPOND_CUDA_TEST_SETUP` holds commands, separated by `;`, to run when the driver starts:
 //! `capacity DEVICE BYTES`, `virtual-memory DEVICE 0|1`, `fail CALL|* NTH CODE`, `lose DEVICE`,
+//! `refuse DEVICE export|rdma`,
 //! `fresh BYTE`, and `longest-copy BYTES`, past which a copy or fill is checked and moves nothing.
 //! Any program sends the same commands, and `violations`, `leaks`, `used DEVICE` and
 //! `open-to ADDRESS`, to
@@ -26,4 +27,5 @@ pub mod harness;
 mod memory;
 mod ptx;
 mod queue;
+mod sharing;
 mod status;

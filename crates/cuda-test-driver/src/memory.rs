@@ -2,8 +2,10 @@
 
 use std::alloc::Layout;
 use std::collections::BTreeMap;
+use std::fs::File;
 
 use crate::driver::{DEVICES, Driver, Handle};
+use crate::sharing::{Files, Shared};
 use crate::status::{self, Result, refusal, require, violation};
 
 pub(crate) const GRANULARITY: u64 = 2 << 20;
@@ -55,6 +57,29 @@ pub(crate) struct Backing {
     /// Its spans, and one more while the program holds a handle to it.
     users: u64,
     chunks: BTreeMap<u64, Vec<u8>>,
+    pub(crate) abilities: Abilities,
+    /// In place of the chunks, once it has been exported.
+    shared: Option<Shared>,
+    /// It counts against the process that made it.
+    is_imported: bool,
+}
+
+/// What a handle must have been made for.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Abilities {
+    pub(crate) export: bool,
+    pub(crate) rdma: bool,
+}
+
+impl Backing {
+    fn new(device: usize, size: u64) -> Self {
+        let (users, chunks, abilities, shared, is_imported) = Default::default();
+        Self { device, size, users, chunks, abilities, shared, is_imported }
+    }
+}
+
+fn system_failed(_: std::io::Error) -> status::Failure {
+    refusal(status::OPERATING_SYSTEM)
 }
 
 #[derive(Default)]
@@ -68,6 +93,7 @@ pub(crate) struct Memory {
     /// Released numbers. The latest comes back first, even while its old memory is still mapped.
     spare_handles: Vec<Handle>,
     addresses_taken: u64,
+    files: Files,
     /// What bytes hold until they are written.
     pub(crate) fresh: u8,
 }
@@ -125,18 +151,51 @@ impl Driver {
         }
         self.devices[device].used += size;
         let handle = self.new_handle();
-        let backing = Backing { device, size, users: 0, chunks: BTreeMap::new() };
-        self.memory.backings.insert(handle, backing);
+        self.memory.backings.insert(handle, Backing::new(device, size));
         Ok(handle)
     }
 
     /// Physical memory with no address, and the number that the program knows it by.
-    pub(crate) fn create_handle(&mut self, device: usize, size: u64) -> Result<Handle> {
+    pub(crate) fn create_handle(
+        &mut self,
+        device: usize,
+        size: u64,
+        abilities: Abilities,
+    ) -> Result<Handle> {
         let backing = self.new_backing(device, size)?;
+        self.memory.backings.entry(backing).and_modify(|backing| backing.abilities = abilities);
+        Ok(self.hold(backing))
+    }
+
+    fn hold(&mut self, backing: Handle) -> Handle {
         self.memory.backings.entry(backing).and_modify(|backing| backing.users += 1);
         let handle = self.memory.spare_handles.pop().unwrap_or_else(|| self.new_handle());
         self.memory.handles.insert(handle, backing);
-        Ok(handle)
+        handle
+    }
+
+    pub(crate) fn export(&mut self, backing: Handle) -> Result<File> {
+        let Memory { backings, files, fresh, .. } = &mut self.memory;
+        let backing = backings.get_mut(&backing).filter(|backing| backing.abilities.export);
+        let backing = backing.ok_or(refusal(status::INVALID_VALUE))?;
+        if let Some(shared) = &backing.shared {
+            return shared.export().map_err(system_failed);
+        }
+        let shared = files.add(backing.device, backing.size, *fresh).map_err(system_failed)?;
+        for (chunk, bytes) in &backing.chunks {
+            shared.write(chunk * CHUNK, bytes).map_err(system_failed)?;
+        }
+        backing.chunks.clear();
+        backing.shared.insert(shared).export().map_err(system_failed)
+    }
+
+    pub(crate) fn import(&mut self, exported: &File) -> Result<Handle> {
+        let (shared, device, size) = self.memory.files.open(exported).map_err(system_failed)?;
+        let backing =
+            Backing { shared: Some(shared), is_imported: true, ..Backing::new(device, size) };
+        let id = self.new_handle();
+        self.memory.backings.insert(id, backing);
+        Ok(self.hold(id))
     }
 
     pub(crate) fn release_handle(&mut self, handle: Handle) {
@@ -185,7 +244,7 @@ impl Driver {
         let Some(backing) = self.memory.backings.get_mut(&id) else { return };
         backing.users -= 1;
         if backing.users == 0 {
-            self.devices[backing.device].used -= backing.size;
+            self.devices[backing.device].used -= if backing.is_imported { 0 } else { backing.size };
             self.memory.backings.remove(&id);
         }
     }
@@ -253,6 +312,10 @@ impl Driver {
                 // SAFETY: `resolve` found all of it inside one live pinned allocation.
                 return Ok(unsafe { read_host(address, size) });
             };
+            if let Some(shared) = &backing.shared {
+                bytes.extend(shared.read(offset, length).map_err(system_failed)?);
+                continue;
+            }
             for (chunk, within) in chunks(offset, length) {
                 match backing.chunks.get(&chunk) {
                     Some(chunk) => bytes.extend_from_slice(&chunk[within]),
@@ -270,6 +333,12 @@ impl Driver {
                 unsafe { write_host(address, bytes) };
                 return Ok(());
             };
+            if let Some(shared) = &backing.shared {
+                let (now, later) = bytes.split_at(length as usize);
+                shared.write(offset, now).map_err(system_failed)?;
+                bytes = later;
+                continue;
+            }
             for (chunk, within) in chunks(offset, length) {
                 let chunk = backing.chunks.entry(chunk);
                 let (now, later) = bytes.split_at(within.len());

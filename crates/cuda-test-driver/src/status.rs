@@ -30,6 +30,7 @@ codes! {
     INVALID_CONTEXT = 201, "invalid device context";
     ECC_UNCORRECTABLE = 214, "uncorrectable ECC error encountered";
     INVALID_PTX = 218, "a PTX JIT compilation failed";
+    OPERATING_SYSTEM = 304, "OS call failed or operation not supported on this OS";
     INVALID_HANDLE = 400, "invalid resource handle";
     ILLEGAL_STATE = 401, "the operation cannot be performed in the present state";
     NOT_FOUND = 500, "named symbol not found";

@@ -27,6 +27,13 @@ typedef struct CUstream_st *millpond_stream;
  * the block at once. Record the stream of each copy that is not waited for. */
 enum { MILLPOND_PINNED = 1 << 16 };
 
+/* The `device` of millpond_alloc and millpond_import for host memory that processes can share. It
+ * needs no GPU, and streams are ignored. Each block that is not an import keeps a file open. */
+enum { MILLPOND_SHAREABLE_HOST = 1 << 15 };
+
+/* The room for an exported block's handle. */
+enum { MILLPOND_HANDLE_SIZE = 128 };
+
 /* Graphs that never run at once, and so share their scratch memory. 0 is no group. */
 typedef uint64_t millpond_group;
 
@@ -121,7 +128,8 @@ millpond_status millpond_open_tag(int device, const char *name, int *tag);
 /* Waits for the device, and gives all the memory of a tag, or of a default pool, back to the driver.
  * Addresses stay. With `keep`, live bytes are copied to the device's pinned pool first. Until the
  * resume, queue no work on its blocks and launch no graph that uses them; allocation is
- * MILLPOND_PAUSED, and blocks may be freed. A failure loses no byte, and the call can be repeated. */
+ * MILLPOND_PAUSED, and blocks may be freed. A failure loses no byte that was to be kept, and the
+ * call can be repeated. */
 millpond_status millpond_pause(int tag, int keep);
 
 /* Puts memory at the same addresses, with the kept bytes or with zeros, and waits for that. After a
@@ -136,7 +144,7 @@ millpond_status millpond_set_handler(int device, int (*handler)(void *user, uint
 
 /* Says that work on `stream` uses the block too, so that it is not reused before that work ends.
  * This orders no streams. NULL is the default stream of the block's own device. Another device's
- * stream is accepted once that device has a pool, and the block's free then waits for it. */
+ * stream is accepted once that device has a pool. The free waits for none of them. */
 millpond_status millpond_record_stream(void *pointer, millpond_stream stream);
 
 /* Likewise, for a stream of `device`, so that NULL can mean another device's default stream. */
@@ -210,6 +218,22 @@ millpond_status millpond_trim(int device, uint64_t *released);
 /* Marks the end of one iteration of the main loop, for planned pools and recordings. */
 millpond_status millpond_end_step(int device);
 
+/* Lets other processes of this user have a block, with no copy, under Linux. `handle` gets a C
+ * string to send them, the same at each call for one block. An import waits for the work that is
+ * queued by now on `stream` and on the block's other streams.
+ *
+ * After its free, the block is not reused until every importer has freed it or has died. The handle
+ * is then stale, unless `outlasts_free` was set: each such call keeps it good for one more import.
+ * An importer can reach all of the driver's handles that the block lies in, and so other blocks of its
+ * pool, unless it is from the tag "shareable". A pool cannot pause while a block of it is imported. */
+millpond_status millpond_export(void *pointer, millpond_stream stream, int outlasts_free,
+                                char handle[MILLPOND_HANDLE_SIZE]);
+
+/* Sets *pointer to that block, and *size, which may be NULL, to its size. It stays valid even if its
+ * exporter ends. millpond_free waits for the device and lets go of it; during a capture that fails,
+ * and can be repeated. With a NULL `pointer` this waits and counts as an import, and maps nothing. */
+millpond_status millpond_import(int device, const char *handle, void **pointer, size_t *size);
+
 /* Why this thread's last failed call failed, or "". It lasts until the thread's next failure. */
 const char *millpond_last_error(void);
 
@@ -232,6 +256,7 @@ static inline millpond_stream millpond_own(millpond_stream stream) {
 #define millpond_alloc(device, size, on, out) millpond_alloc(device, size, millpond_own(on), out)
 #define millpond_alloc_growable(device, size, on, out) \
     millpond_alloc_growable(device, size, millpond_own(on), out)
+#define millpond_export(block, on, outlasts, out) millpond_export(block, millpond_own(on), outlasts, out)
 #define millpond_record_stream(block, stream) millpond_record_stream(block, millpond_own(stream))
 #define millpond_record_device_stream(block, device, stream) \
     millpond_record_device_stream(block, device, millpond_own(stream))

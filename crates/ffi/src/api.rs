@@ -9,6 +9,7 @@ use millpond::{Error, Request, Result, Settings};
 
 use crate::gpu::Gpu;
 use crate::groups::Group;
+use crate::sharing;
 use crate::status::{Status, report};
 use crate::streams::Handle;
 
@@ -41,8 +42,12 @@ unsafe extern "C" fn millpond_alloc(
     stream: Handle,
     pointer: *mut *mut c_void,
 ) -> Status {
+    let allocate = || match device {
+        sharing::HOST => sharing::allocate_on_host(size),
+        _ => Gpu::open(device)?.allocate(size, stream),
+    };
     // SAFETY: the caller lends it for writing.
-    unsafe { answer(pointer, "pointer", || Gpu::open(device)?.allocate(size, stream)) }
+    unsafe { answer(pointer, "pointer", allocate) }
 }
 
 #[unsafe(no_mangle)]
@@ -52,12 +57,16 @@ unsafe extern "C" fn millpond_free(pointer: *mut c_void) -> Status {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn millpond_record_stream(pointer: *mut c_void, stream: Handle) -> Status {
-    if pointer.is_null() {
-        return Status::Ok;
-    }
-    report(|| {
-        let gpu = Gpu::holding(pointer)?;
+    record(pointer, |gpu| {
         gpu.record_stream(pointer, stream, std::iter::once(gpu).chain(Gpu::opened()))
+    })
+}
+
+/// An import needs no marks, since its free waits for the device.
+fn record(pointer: *mut c_void, mark: impl FnOnce(&'static Gpu) -> Result<()>) -> Status {
+    report(|| match Gpu::holding(pointer) {
+        Err(_) if pointer.is_null() || sharing::has(pointer) => Ok(()),
+        gpu => mark(gpu?),
     })
 }
 
@@ -67,12 +76,7 @@ unsafe extern "C" fn millpond_record_device_stream(
     device: c_int,
     stream: Handle,
 ) -> Status {
-    if pointer.is_null() {
-        return Status::Ok;
-    }
-    report(|| {
-        Gpu::holding(pointer)?.record_stream(pointer, stream, [Gpu::open(device)?].into_iter())
-    })
+    record(pointer, |gpu| gpu.record_stream(pointer, stream, [Gpu::open(device)?].into_iter()))
 }
 
 #[unsafe(no_mangle)]
@@ -151,7 +155,8 @@ extern "C" fn millpond_enable_peer_access(device: c_int, peer: c_int) -> Status 
         if !usize::try_from(peer).is_ok_and(|peer| Cuda::count().is_ok_and(|count| peer < count)) {
             return Err(Error::Unavailable(format!("there is no cuda:{peer}")));
         }
-        handles::open_pages(Gpu::open(device)?.cuda, peer)
+        let (gpu, peer) = (Gpu::open(device)?, Gpu::open(peer)?);
+        if gpu.device == peer.device { Ok(()) } else { handles::open_pages(gpu.cuda, peer.cuda) }
     })
 }
 

@@ -12,6 +12,7 @@ use millpond::{Block, Device, Error, Keep, Pool, Request, Result, Stream};
 use millpond_alloc_core::internal::lock;
 
 use crate::recording::{Held, Recording};
+use crate::sharing::{self, Exported};
 use crate::streams::Handle;
 
 /// `MILLPOND_PINNED`.
@@ -40,23 +41,24 @@ pub(crate) struct Gpu {
 #[derive(Debug)]
 pub(crate) struct Live {
     pub(crate) block: Block,
-    /// Other devices' streams that use it. Its pool cannot fence those, so its free waits.
-    guests: Vec<(&'static Device, Stream)>,
+    pub(crate) exported: Option<Exported>,
     /// Other pools' groups whose graphs use it.
     holders: Vec<Held>,
 }
 
 impl Live {
-    fn wait_for_guests(&self) -> Result<()> {
-        self.guests.iter().try_for_each(|&(device, stream)| device.synchronize(stream))
-    }
-
     /// Makes sure that no user which its pool does not know of can touch what it gives up.
     pub(crate) fn before_shrinking(&self) -> Result<()> {
         if self.holders.iter().any(|holder| lock(holder).is_some()) {
             return Err(Error::Unsupported("a graph of another tag holds the block".into()));
         }
-        self.wait_for_guests()
+        Ok(())
+    }
+
+    /// Importers have its pages as they are.
+    pub(crate) fn check_unexported(&self) -> Result<()> {
+        let why = "an exported block cannot be resized or forked";
+        self.exported.as_ref().map_or(Ok(()), |_| Err(Error::Unsupported(why.into())))
     }
 }
 
@@ -183,8 +185,17 @@ impl Gpu {
         let Some(address) = block.location().and_then(|at| at.address()) else {
             return Ok(self.pool.deallocate(block).map(|()| ptr::null_mut())?);
         };
-        lock(&self.blocks).insert(address, Live { block, guests: Vec::new(), holders: Vec::new() });
+        lock(&self.blocks).insert(address, Live { block, exported: None, holders: Vec::new() });
         Ok(ptr::with_exposed_provenance_mut(address as usize))
+    }
+
+    /// Lends a block under the lock of them all.
+    pub(crate) fn with_live<T>(
+        &self,
+        pointer: *mut c_void,
+        call: impl FnOnce(&mut Live) -> Result<T>,
+    ) -> Result<T> {
+        call(lock(&self.blocks).get_mut(&(pointer.addr() as u64)).ok_or_else(|| unknown(pointer))?)
     }
 
     /// Lends a block under no lock, since a handler may run. Meanwhile its address is unknown.
@@ -203,14 +214,12 @@ impl Gpu {
     pub(crate) fn free(pointer: *mut c_void) -> Result<()> {
         let address = pointer.addr() as u64;
         let found = Self::opened().find_map(|gpu| Some((gpu, lock(&gpu.blocks).remove(&address)?)));
-        let (gpu, live) = found.ok_or_else(|| unknown(pointer))?;
-        match live.wait_for_guests() {
-            Ok(()) => gpu.let_go(live, &[]),
-            Err(error) => {
-                lock(&gpu.blocks).insert(address, live);
-                Err(error)
-            }
+        let Some((gpu, mut live)) = found else { return sharing::free(pointer) };
+        match live.exported.take() {
+            Some(exported) => exported.bequeath(live),
+            None => gpu.let_go(live, &[])?,
         }
+        Ok(())
     }
 
     /// Passes a freed block, which graphs have used on `streams`, to its next holder or its pool.
@@ -228,9 +237,6 @@ impl Gpu {
     /// # Safety
     /// As for `Allocator::pause`.
     pub(crate) unsafe fn pause(&self, keep: bool) -> Result<()> {
-        let guests: Vec<_> =
-            lock(&self.blocks).values().flat_map(|live| live.guests.clone()).collect();
-        guests.into_iter().try_for_each(|(device, stream)| device.synchronize(stream))?;
         let pinned = || Self::open(self.key | PINNED).map(|host| Keep::contents_in(&host.pool));
         // SAFETY: the caller's promise is passed on.
         unsafe { self.pool.pause(if keep { pinned()? } else { Keep::Nothing }) }
@@ -245,20 +251,19 @@ impl Gpu {
     ) -> Result<()> {
         for owner in owners {
             let Some(stream) = handle.name(owner.cuda)? else { continue };
-            let mut blocks = lock(&self.blocks);
-            let live = blocks.get_mut(&(pointer.addr() as u64)).ok_or_else(|| unknown(pointer))?;
-            if owner.device == self.device {
-                let id = if self.is_pinned() { stream.pinned_id() } else { stream.id() };
-                let holder = Recording::of_another(self, id).filter(|_| !self.is_pinned());
+            let id = match owner.device == self.device {
+                true if self.is_pinned() => stream.pinned_id(),
+                true => stream.id(),
+                false => handles::guest_stream(self.cuda, owner.cuda, stream.id()),
+            };
+            let holder = Recording::of_another(self, id).filter(|_| !self.is_pinned());
+            return self.with_live(pointer, |live| {
                 let is_new =
                     |holder: &Held| live.holders.iter().all(|old| !Arc::ptr_eq(old, holder));
                 let holder = holder.filter(is_new);
                 live.holders.extend(holder);
-                return self.pool.mark_used(&live.block, id);
-            } else if !live.guests.contains(&(owner.device, stream.id())) {
-                live.guests.push((owner.device, stream.id()));
-            }
-            return Ok(());
+                self.pool.mark_used(&live.block, id)
+            });
         }
         Err(Error::Invalid("the stream is not of the primary context of a device in use".into()))
     }
@@ -270,6 +275,6 @@ impl Gpu {
     }
 }
 
-fn unknown(pointer: *mut c_void) -> Error {
+pub(crate) fn unknown(pointer: *mut c_void) -> Error {
     Error::Invalid(format!("no live block starts at {pointer:p}; was it freed already?"))
 }

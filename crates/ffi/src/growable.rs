@@ -35,6 +35,7 @@ unsafe extern "C" fn millpond_alloc_growable(
 extern "C" fn millpond_resize(pointer: *mut c_void, size: usize) -> Status {
     report(|| {
         let (gpu, size) = (Gpu::holding(pointer)?, size as u64);
+        gpu.with_live(pointer, |live| live.check_unexported())?;
         gpu.with_block(pointer, |live| match size < live.block.size() {
             true => live.before_shrinking().and_then(|()| gpu.pool.shrink(&mut live.block, size)),
             false => gpu.pool.grow(&mut live.block, size),
@@ -52,6 +53,7 @@ unsafe extern "C" fn millpond_fork(
 ) -> Status {
     let make = || {
         let gpu = Gpu::holding(pointer)?;
+        gpu.with_live(pointer, |live| live.check_unexported())?;
         let (block, bytes) = gpu
             .with_block(pointer, |from| fork_of(gpu, &from.block, size as u64, max_size as u64))?;
         // SAFETY: the caller lends it for writing.

@@ -8,6 +8,7 @@ mod growable;
 mod host;
 mod inspect;
 mod recording;
+mod sharing;
 mod status;
 mod streams;
 mod tags;

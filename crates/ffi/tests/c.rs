@@ -68,7 +68,7 @@ fn a_closed_stream_may_be_destroyed_before_its_blocks_are_freed() -> Outcome {
 }
 
 #[test]
-fn a_free_waits_for_another_devices_stream() -> Outcome {
+fn another_devices_stream_holds_a_block_back_with_no_wait_in_its_free() -> Outcome {
     passes("two_devices", "")
 }
 
@@ -169,4 +169,15 @@ fn a_tags_group_is_paused_with_it_and_holds_another_pools_block() -> Outcome {
 #[test]
 fn a_growable_block_grows_forks_and_shrinks() -> Outcome {
     passes("growable", "")
+}
+
+#[test]
+fn a_block_passes_to_another_process_and_returns_at_its_free() -> Outcome {
+    passes("sharing", "").and(passes("host_sharing", ""))
+}
+
+#[test]
+fn without_paging_only_shareable_blocks_are_exported_and_no_import_is_freed_in_a_capture() -> Outcome
+{
+    passes("sharing_mistakes", "paging=off")
 }

@@ -156,6 +156,8 @@ static void two_devices(void) {
     OK(cuMemsetD8Async((uintptr_t)theirs, 1, MIB, guest));
     CHECK(cuStreamQuery(guest) != 0);
     OK(millpond_free(block));
+    CHECK(cuStreamQuery(guest) != 0 && stats(0).pending == MIB);
+    OK(millpond_trim(0, NULL));
     OK(cuStreamQuery(guest));
     OK(millpond_free(theirs));
     CHECK(stats(0).live == 0 && stats(1).live == 0);
@@ -595,6 +597,74 @@ static void growable(void) {
     CHECK(stats(0).reserved == 2 * MIB);
 }
 
+/* The other process is forked before either has touched CUDA, and is sent the handle by a pipe. */
+static void share_on(int device) {
+    char handle[MILLPOND_HANDLE_SIZE], again[MILLPOND_HANDLE_SIZE];
+    int is_host = device == MILLPOND_SHAREABLE_HOST, to_child[2], to_parent[2], status;
+    void *block, *other;
+    size_t size;
+    millpond_stream stream;
+    OK(pipe(to_child) || pipe(to_parent));
+    if (fork() == 0) {
+        close(to_child[1]);
+        CHECK(read(to_child[0], handle, sizeof handle) == sizeof handle);
+        OK(millpond_import(device, handle, &block, &size));
+        CHECK(size == 3 * MIB && (is_host ? *(char *)block : first_byte(block, slow_stream(0))) == 1);
+        FAILS(millpond_import(device, handle, &other, NULL), MILLPOND_INVALID, "stale");
+        FAILS(millpond_export(block, NULL, 0, again), MILLPOND_UNSUPPORTED, "imported");
+        OK(millpond_record_stream(block, NULL));
+        CHECK(write(to_parent[1], handle, 1) == 1 && read(to_child[0], handle, 1) == 1);
+        /* The driver refuses to unmap bytes that queued work uses. */
+        OK(is_host ? *(char *)block != 1 : cuMemsetD8Async((uintptr_t)block, 2, size, slow_stream(0)));
+        OK(millpond_free(block));
+        _exit(*millpond_test_driver_control("violations"));
+    }
+    close(to_parent[1]);
+    stream = is_host ? NULL : slow_stream(0);
+    OK(millpond_alloc(device, 3 * MIB, stream, &block));
+    OK(is_host ? !memset(block, 1, 3 * MIB) : cuMemsetD8Async((uintptr_t)block, 1, 3 * MIB, stream));
+    OK(millpond_export(block, stream, 0, again));
+    OK(millpond_export(block, stream, 1, handle));
+    OK(strcmp(handle, again));
+    OK(millpond_free(block));
+    CHECK(write(to_child[1], handle, sizeof handle) == sizeof handle);
+    CHECK(read(to_parent[0], again, 1) == 1 && (is_host || stats(device).live == 3 * MIB));
+    CHECK(write(to_child[1], handle, 1) == 1 && wait(&status) > 0 && status == 0);
+    CHECK(is_host || stats(device).live == 0);
+    handle[20] = 0;
+    FAILS(millpond_import(device, handle, &block, NULL), MILLPOND_INVALID, "not a whole handle");
+}
+
+static void sharing(void) { share_on(0); }
+
+static void host_sharing(void) { share_on(MILLPOND_SHAREABLE_HOST); }
+
+static void sharing_mistakes(void) {
+    char handle[MILLPOND_HANDLE_SIZE];
+    void *block, *imported, *graph;
+    millpond_stream stream = slow_stream(0);
+    millpond_group group;
+    int own;
+    OK(millpond_alloc(0, MIB, NULL, &block));
+    FAILS(millpond_export(block, NULL, 0, handle), MILLPOND_UNSUPPORTED, "shareable pool");
+    CHECK(!*handle);
+    OK(millpond_open_tag(0, "shareable", &own));
+    OK(millpond_alloc(own, MIB, NULL, &block));
+    OK(millpond_export(block, NULL, 0, handle));
+    FAILS(millpond_resize(block, 1), MILLPOND_UNSUPPORTED, "exported");
+    OK(millpond_import(0, handle, NULL, NULL));
+    OK(millpond_import(0, handle, &imported, NULL));
+    OK(millpond_create_group(0, &group));
+    OK(millpond_begin_capture(group, stream));
+    OK(cuStreamBeginCapture_v2(stream, 0));
+    FAILS(millpond_free(imported), MILLPOND_INVALID, "records a graph");
+    OK(cuStreamEndCapture(stream, &graph));
+    OK(millpond_end_capture(group));
+    OK(millpond_free(imported));
+    OK(millpond_free(block));
+    CHECK(stats(own).reserved == 0);
+}
+
 int main(int count, char **arguments) {
     CHECK(count == 2);
 #define SCENARIO(name) if (!strcmp(arguments[1], #name)) name(); else
@@ -604,7 +674,8 @@ int main(int count, char **arguments) {
     SCENARIO(unknown_codes) SCENARIO(stitch) SCENARIO(move) SCENARIO(off) SCENARIO(open_streams)
     SCENARIO(vanishing) SCENARIO(per_thread) SCENARIO(built_per_thread) SCENARIO(green)
     SCENARIO(groups) SCENARIO(group_mistakes) SCENARIO(forked)
-    SCENARIO(tags) SCENARIO(tagged_groups) SCENARIO(growable) return 2;
+    SCENARIO(tags) SCENARIO(tagged_groups) SCENARIO(growable) SCENARIO(sharing)
+    SCENARIO(host_sharing) SCENARIO(sharing_mistakes) return 2;
     OK(*millpond_test_driver_control("violations"));
     return 0;
 }

@@ -13,6 +13,8 @@ use millpond_alloc_pool::Pool;
 use crate::Settings;
 use crate::kinds::{self, KINDS, Kind};
 
+const SHAREABLE: &str = "shareable";
+
 /// The real devices that were opened, by kind and index. They stay open until the process ends.
 fn opened() -> Locked<'static, BTreeMap<(&'static str, usize), Device>> {
     static OPENED: Mutex<BTreeMap<(&str, usize), Device>> = Mutex::new(BTreeMap::new());
@@ -142,9 +144,24 @@ impl Device {
         Ok(tags[name].clone())
     }
 
+    /// The tag `"shareable"`, whose blocks each have [pages of their own](crate::PoolBuilder::shareable).
+    /// It caches nothing, and cannot be paused.
+    ///
+    /// # Errors
+    ///
+    /// As for [`default_pool`](Self::default_pool), and [`Error::Unsupported`] if the device cannot share.
+    pub fn shareable_pool(&self) -> Result<Pool> {
+        self.tag(SHAREABLE)
+    }
+
     fn pool_in_budget(&self, tag: Option<&str>) -> Result<Pool> {
         let mut settings = Settings::from_env()?;
         settings.limit = settings.limit.filter(|_| tag.is_none());
+        if tag == Some(SHAREABLE) {
+            let pool =
+                Pool::builder(self).budget(&self.0.budget).tag(SHAREABLE).shareable().build()?;
+            return settings.recorded(pool).map_err(Settings::in_variable);
+        }
         let builder = settings.builder(self).map(|builder| match tag {
             Some(name) => builder.budget(&self.0.budget).tag(name),
             None => builder.budget(&self.0.budget).leading(),

@@ -30,6 +30,7 @@
 //! |---|---|
 //! | `cuda`, `vulkan`, `wgpu` | That kind of device, and the module of the same name |
 //! | `trace` (default) | Recording, reading and replaying traces, and planning from one |
+//! | `share` (default) | Sharing storage with other processes, under Linux |
 //! | `dlpack` | Export and import of DLPack tensors |
 //! | `host` | A pool as the global allocator, or under a collection |
 //! | `serde` | `Serialize` and `Deserialize` for [`Stats`] |
@@ -66,6 +67,9 @@ pub use millpond_alloc_pool::{Policy, Pool, PoolBuilder};
 pub use millpond_alloc_trace as trace;
 #[doc(inline)]
 pub use millpond_backend_cpu as cpu;
+#[cfg(feature = "share")]
+#[doc(inline)]
+pub use millpond_share as share;
 #[cfg(feature = "dlpack")]
 pub use millpond_storage::dlpack;
 pub use millpond_storage::{
@@ -86,7 +90,7 @@ pub mod debug {
 pub mod kit {
     pub use millpond_alloc_core::{
         AddressTable, CaptureId, Counters, Facts, ForeignBlock, Handle, Loan, Location, MemoryKind,
-        Owner, Paging, Pausing, Region, Reuse, Span, SpanMut,
+        Owner, Paging, Parts, Pausing, Region, Reuse, Sharing, Span, SpanMut,
     };
     pub use millpond_alloc_pool::SizeClass;
 }

@@ -13,7 +13,7 @@ fn cpu() -> Device {
 }
 
 fn is_resident(storage: &Storage) -> bool {
-    let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let smaps = std::fs::read_to_string("/proc/self/smaps").expect("Linux has it");
     let holds = |line: &str| {
         let ends = line.split(' ').next()?.split_once('-')?;
         let [start, end] = [ends.0, ends.1].map(|end| u64::from_str_radix(end, 16).ok());
@@ -121,7 +121,7 @@ fn what_could_not_refuse_a_touch_keeps_its_pool_from_pausing() -> Result<()> {
     for holder in holders {
         let holder = holder()?;
         let error = pause(&*pool, Keep::Nothing).unwrap_err();
-        assert!(error.to_string().contains("has 1 of its blocks"), "{error}");
+        assert!(error.to_string().contains("1 of its blocks are lent"), "{error}");
         assert_eq!(storage()?.to_bytes()?, [1; 8]);
         drop(holder);
         pause(&*pool, Keep::Nothing)?;

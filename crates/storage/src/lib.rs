@@ -35,6 +35,8 @@ mod memory;
 mod outputs;
 #[cfg(doctest)]
 mod refused;
+#[cfg(feature = "share")]
+mod sharing;
 mod storage;
 mod view;
 

@@ -1,6 +1,6 @@
 //! A block with its allocator: what all handles to one storage share.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use millpond_alloc_core::{AllocGuard, Allocator, Block, Direct};
 
@@ -18,13 +18,32 @@ pub struct Memory {
     pub(crate) origin: Origin,
     /// How many of its first bytes lie in pages that a fork has shared.
     pub(crate) shared: u64,
+    /// Where the block goes instead of its pool, once it has been exported. An export cannot be one
+    /// more handle, since then nobody could write.
+    pub(crate) heir: OnceLock<Arc<OnceLock<AllocGuard>>>,
+}
+
+impl Drop for Memory {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(heir) = self.heir.get() {
+            let nothing = Block::empty(1, self.block.stream());
+            let nothing = AllocGuard::from_block(self.block.allocator(), nothing);
+            heir.get_or_init(|| std::mem::replace(&mut self.block, nothing));
+        }
+    }
 }
 
 impl Memory {
     /// `allocator` must have made `block`.
     #[inline]
     pub(crate) fn new(allocator: Arc<dyn Allocator>, block: Block, origin: Origin) -> Self {
-        Self { block: AllocGuard::from_parts(allocator, block), origin, shared: 0 }
+        Self {
+            block: AllocGuard::from_parts(allocator, block),
+            origin,
+            shared: 0,
+            heir: OnceLock::new(),
+        }
     }
 
     /// Where copies go. Foreign memory has no pool, so they come straight from its device.

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Literal
 
 from millpond import Error, _c
-from millpond.torch import _build, _report, _steps, _tags
+from millpond.torch import _build, _report, _sharing, _steps, _tags
 
 __all__ = ["empty_cpu_cache", "enable", "is_enabled", "pause", "resume", "tag", "tag_stats"]
 
@@ -77,20 +77,20 @@ def tag(name: str) -> AbstractContextManager[None]:
     return _named_pools().scope(name)
 
 
-def pause(tag: str | None = None, keep: bool = True) -> None:
-    """Waits for the GPU, and gives back the memory of a tag, or of each. Addresses stay.
+def pause(tag: _tags.Names = None, keep: bool = True) -> None:
+    """Waits for the GPU, and gives back the memory of a tag, several or all. Addresses stay.
 
     With `keep`, the contents go to pinned host memory; without, they are zeros after `resume`.
     Until then, use none of its tensors, and replay no graph that does.
 
     Raises:
-        millpond.Error: If it cannot be done. No byte is lost, and the call can be repeated.
+        millpond.Error: If it cannot be done. No kept byte is lost, and it can be called again.
     """
     _named_pools().pause(tag, keep)
 
 
-def resume(tag: str | None = None) -> None:
-    """Puts memory under the tensors of a paused tag, or of each, and waits for their contents.
+def resume(tag: _tags.Names = None) -> None:
+    """Puts memory under the tensors of paused tags, one by one, and waits for their contents.
 
     Raises:
         torch.OutOfMemoryError: If there is too little room. That tag is still paused, and whole.
@@ -101,7 +101,7 @@ def resume(tag: str | None = None) -> None:
 def tag_stats() -> dict[str, dict[str, int]]:
     """Each tag's bytes on all GPUs: `allocated`, `reserved`, `paused` and, on the host, `kept`."""
     pools = _named_pools()
-    return {name: pools.stats(name) for name in pools.chosen(None)}
+    return {name: pools.stats(name) for name in list(pools.names)}
 
 
 def _named_pools() -> _tags.Tags:
@@ -140,4 +140,5 @@ def _install_cuda(allocator: ctypes.CDLL) -> None:
     caches = not _is_set("PYTORCH_NO_CUDA_MEMORY_CACHING")
     if not allocator.millpond_torch_install(_report.CALLBACK, ctypes.c_bool(caches)):
         raise _too_late()
+    _sharing.send_with(allocator)
     _steps.mark_with(allocator.millpond_torch_end_step)

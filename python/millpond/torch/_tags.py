@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from millpond import Error
 
+Names = str | Iterable[str] | None
+
 _OUT_OF_MEMORY = 1
+# Its blocks are for other processes, and it cannot pause.
+_SHAREABLE = "shareable"
 _COLUMNS = ("allocated", "reserved", "paused", "kept")
 
 
@@ -31,19 +35,22 @@ class Tags:
         finally:
             self.allocator.millpond_torch_set_tag(outer and self.names[outer.decode()])
 
-    def chosen(self, name: str | None) -> list[str]:
-        if name is not None and name not in self.names:
+    def chosen(self, names: Names) -> list[str]:
+        if names is None:
+            return [name for name in self.names if name != _SHAREABLE]
+        chosen = [names] if isinstance(names, str) else list(names)
+        for name in filter(lambda name: name not in self.names, chosen):
             known = ", ".join(map(repr, self.names)) or "none"
             raise Error(f"no tag is named {name!r}; this process has {known}")
-        return list(self.names) if name is None else [name]
+        return chosen
 
-    def pause(self, name: str | None, keep: bool) -> None:
-        for one in self.chosen(name):
+    def pause(self, names: Names, keep: bool) -> None:
+        for one in self.chosen(names):
             status = self.allocator.millpond_torch_pause(self.names[one], ctypes.c_bool(keep))
             self.check(status, f"cannot pause {one!r}")
 
-    def resume(self, name: str | None) -> None:
-        for one in self.chosen(name):
+    def resume(self, names: Names) -> None:
+        for one in self.chosen(names):
             status = self.allocator.millpond_torch_resume(self.names[one])
             self.check(status, f"cannot resume {one!r}")
 

@@ -18,8 +18,14 @@ pub trait Member: Allocator {
     /// Releases what it can, until the limit holds.
     fn apply_limit(&self) -> Result<()>;
 
-    /// Releases `bytes` of idle memory, or all that it has. It may wait for queued work.
-    fn give_way(&self, bytes: u64) -> Result<()>;
+    /// Whether it may wait for queued work, as it may not in a capture's scope.
+    fn may_wait(&self) -> bool;
+
+    /// Releases `bytes` of idle memory, or all that it has, or else all that needs no wait.
+    fn give_way(&self, bytes: u64, may_wait: bool) -> Result<()>;
+
+    /// Waits until no queued work can touch its idle memory.
+    fn settle(&self) -> Result<()>;
 
     /// Hears that another is growing, and may release idle memory. It never waits.
     fn step_aside(&self) {}
@@ -79,13 +85,26 @@ impl Account {
         self.siblings().iter().for_each(|sibling| sibling.step_aside());
     }
 
+    /// Takes back up to `bytes` of what the others grew by during a pause, whether or not room is short.
+    pub fn before_resuming(&self, bytes: u64) {
+        self.take_idle(&self.siblings(), (bytes, true), self.usage.released_by_others());
+    }
+
+    /// Has the other pools do the waiting that they could not inside this one's capture.
+    pub fn before_capturing(&self) {
+        for sibling in self.siblings().iter().filter(|sibling| sibling.may_wait()) {
+            // Another pool's trouble is for its own calls to report.
+            let _ = sibling.settle();
+        }
+    }
+
     /// Repeats `attempt` for as long as the other pools or the handlers help.
     ///
-    /// The request is for `size` more bytes, and cannot succeed if `is_too_large` says so. `report`
+    /// The request needs `size` more reserved bytes, and cannot succeed if `is_too_large` says so. `report`
     /// describes the pool.
     pub fn persist<T>(
         &self,
-        (pool, size): (&dyn Allocator, u64),
+        (pool, size): (&dyn Member, u64),
         is_too_large: impl Fn() -> bool,
         report: impl Fn() -> OutOfMemory,
         mut attempt: impl FnMut() -> Result<Option<T>>,
@@ -101,7 +120,9 @@ impl Account {
             // They cannot help against the pool's own limit.
             let siblings =
                 if self.usage.is_own_limit_in_way(size) { vec![] } else { self.siblings() };
-            if self.take_idle(&siblings, size, given) {
+            // If the limit leaves room, the device is full.
+            let lacking = size.checked_sub(self.usage.room(u64::MAX)).unwrap_or(size).max(1);
+            if self.take_idle(&siblings, (lacking, pool.may_wait()), given) {
                 fruitless += 1;
                 continue;
             }
@@ -130,14 +151,17 @@ impl Account {
     }
 
     /// Returns whether the others have released anything since their count stood at `given`.
-    fn take_idle(&self, siblings: &[Arc<dyn Member>], size: u64, given: u64) -> bool {
-        // If the limit leaves room, the device is full.
-        let lacking = size.checked_sub(self.usage.room(u64::MAX)).unwrap_or(size).max(1);
+    fn take_idle(
+        &self,
+        siblings: &[Arc<dyn Member>],
+        (lacking, may_wait): (u64, bool),
+        given: u64,
+    ) -> bool {
         let gained = || self.usage.released_by_others().wrapping_sub(given);
         for sibling in siblings {
             if let rest @ 1.. = lacking.saturating_sub(gained()) {
                 // Another pool's trouble is for its own calls to report.
-                let _ = sibling.give_way(rest);
+                let _ = sibling.give_way(rest, may_wait);
             }
         }
         !siblings.is_empty() && gained() > 0

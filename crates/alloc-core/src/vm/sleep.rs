@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::table::{Key, PageTable, Ranges};
 use super::{Keep, Pausing};
-use crate::{AllocGuard, Backend, Error, Region, Request, Result, Stream};
+use crate::{AllocGuard, Backend, Error, Loan, Region, Request, Result, Stream};
 
 /// The bytes of one block of the copy. The driver maps or unmaps this many while others are copied.
 const CHUNK: u64 = 128 << 20;
@@ -23,6 +23,8 @@ pub type Run = (Key, u64);
 /// One block of the copy, and the runs that lie in it side by side.
 #[derive(Debug)]
 struct Chunk {
+    /// Keeps the host's pool from pausing too, and drops before the block.
+    _loan: Loan,
     host: AllocGuard,
     runs: Vec<Run>,
 }
@@ -78,7 +80,9 @@ impl Sleep {
                     rest.push_front(((range, offset + part), len - part));
                 }
             }
-            sleep.chunks.push(Chunk { host: AllocGuard::new(host, &Request::new(size))?, runs });
+            let host = AllocGuard::new(host, &Request::new(size))?;
+            // SAFETY: the block is live, and the chunk drops it after the loan.
+            sleep.chunks.push(Chunk { _loan: unsafe { Loan::new(host.location()) }?, host, runs });
         }
         Ok(sleep)
     }
@@ -86,6 +90,11 @@ impl Sleep {
     /// The bytes of the copy.
     pub fn kept(&self) -> u64 {
         self.chunks.iter().map(|chunk| chunk.host.size()).sum()
+    }
+
+    /// Whether it has no copy of bytes that are not gone yet.
+    pub fn is_dropping(&self) -> bool {
+        !self.keeps && !self.is_dropped
     }
 
     /// Gives up the copy. The result holds its blocks, which may be freed once no lock is held.

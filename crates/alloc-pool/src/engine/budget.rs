@@ -2,7 +2,7 @@
 //! the other.
 
 use millpond_alloc_core::internal::{Account, Destination, Member};
-use millpond_alloc_core::{Error, Result, Stats};
+use millpond_alloc_core::{Error, Result, Reuse, Stats};
 
 use super::{Engine, State};
 use crate::attempt::Attempt;
@@ -85,11 +85,26 @@ impl<P: Front> Member for Engine<P> {
         self.apply_caps(false)
     }
 
-    fn give_way(&self, bytes: u64) -> Result<()> {
+    fn may_wait(&self) -> bool {
+        self.deferred.can_release()
+    }
+
+    fn settle(&self) -> Result<()> {
+        if self.settings.facts.reuse == Reuse::SameStream {
+            self.drain()?;
+            self.gather(1);
+            self.wait_for_pages(usize::MAX)?;
+        }
+        self.drain()
+    }
+
+    fn give_way(&self, bytes: u64, may_wait: bool) -> Result<()> {
         let (usage, before) = (self.memory.usage(), self.memory.usage().released());
         let totals = self.totals(&self.state());
         if totals.cached + totals.pending == 0 || !self.deferred.can_hit() {
             return Ok(());
+        } else if !may_wait {
+            return self.release_unused(Cache::Both);
         }
         // Streams that are idle need no wait.
         self.share(None, bytes)?;

@@ -5,7 +5,7 @@ use millpond_alloc_core::internal::{Destination, Free};
 use millpond_alloc_core::{Allocator, Error, Result};
 
 use super::{Engine, State};
-use crate::free_lists::Freed;
+use crate::free_lists::{Answer, Freed};
 use crate::front::Front;
 use crate::growables::Busy;
 use crate::memory::DeviceGuard;
@@ -16,25 +16,13 @@ const QUESTIONS: usize = 8;
 impl<P: Front> Engine<P> {
     /// Asks how far some streams are, and leaves a fence on those that are busy. Never waits.
     pub(super) fn ask_about_pages(&self) -> Result<()> {
-        let backend = self.backend();
         for Busy { stream, fence, latest, .. } in self.busy_streams(QUESTIONS) {
-            let ask = || {
-                if backend.is_finished(stream) || backend.is_idle(stream)? {
-                    return Ok((latest, None));
-                } else if !fence.map_or(Ok(true), |(fence, _)| backend.poll(fence))? {
-                    return Ok((0, fence));
-                }
-                let passed = fence.map_or(0, |(_, time)| time);
-                Ok(backend
-                    .record(stream)?
-                    .map_or((latest, None), |next| (passed, Some((next, latest)))))
+            let (time, fence) = match self.ask(stream, fence.map(|(fence, _)| fence))? {
+                Answer::Finished | Answer::Idle => (latest, None),
+                Answer::Fenced(next) => (fence.map_or(0, |(_, time)| time), Some((next, latest))),
+                Answer::Unknown => (0, fence),
             };
-            match ask() {
-                Ok((time, fence)) => self.state().growables.stamps.hear(stream, time, fence),
-                Err(lost @ Error::DeviceLost(_)) => return Err(lost),
-                // Another stream's trouble is no reason to fail this request.
-                Err(_) => {}
-            }
+            self.state().growables.stamps.hear(stream, time, fence);
         }
         Ok(())
     }

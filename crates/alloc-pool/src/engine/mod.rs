@@ -170,7 +170,7 @@ unsafe impl<P: Front> Allocator for Engine<P> {
         if self.deferred.is_paused() {
             // What a fault has kept from going back is on its way there.
             (stats.reserved, stats.paused) =
-                (self.memory.usage().reserved(), Some(self.memory.paused()));
+                (self.memory.usage().reserved(), Some(self.paused_bytes(stats.cached > 0)));
             (stats.live, stats.padding, stats.pending) = (0, 0, stats.reserved);
             (stats.held, stats.cached, stats.cached_blocks) = (0, 0, 0);
         }

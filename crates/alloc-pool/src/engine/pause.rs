@@ -37,6 +37,7 @@ impl<P: Front> Engine<P> {
             device.synchronize_all()?;
             self.flush(Some(PlanExit::MemoryNeeded));
             self.release_all()?;
+            self.state().growables.set_paused(true);
             let live = self.in_use(&self.memory.lock()?);
             // Under no lock, since the host's allocator may run its user's code.
             Sleep::new(live, &keep)
@@ -70,8 +71,9 @@ impl<P: Front> Engine<P> {
         // SAFETY: the pause is not over.
         if let loans @ 1.. = unsafe { device.set_paused(true) } {
             self.reopen(&mut device);
-            let holders = "a `HostBuffer`, a collection or a DLPack tensor";
-            return refuse(&format!("while {holders} has {loans} of its blocks; drop those first"));
+            let holders =
+                "other processes, `HostBuffer`s, collections, DLPack tensors or paused pools";
+            return refuse(&format!("while {loans} of its blocks are lent to {holders}"));
         }
         Ok(true)
     }
@@ -80,6 +82,7 @@ impl<P: Front> Engine<P> {
     fn reopen(&self, device: &mut DeviceGuard<'_>) -> Option<Sleep> {
         // SAFETY: no page has gone yet, or all have come back.
         unsafe { device.set_paused(false) };
+        self.state().growables.set_paused(false);
         self.deferred.set_paused(false);
         device.sleep().take()
     }
@@ -87,6 +90,10 @@ impl<P: Front> Engine<P> {
     /// A second pause finishes what a fault left of the first.
     fn sleep_on(&self, drops_contents: bool) -> Result<()> {
         let mut device = self.memory.lock()?;
+        if !drops_contents && device.sleep().as_ref().is_some_and(Sleep::is_dropping) {
+            let why = "a pause that keeps nothing has failed halfway; resume the pool first";
+            return Err(Error::Invalid(why.into()));
+        }
         self.switch(&mut device, false)?;
         let copy = device.sleep().as_mut().filter(|_| drops_contents).map(Sleep::forget_contents);
         drop((device, copy));
@@ -100,11 +107,13 @@ impl<P: Front> Engine<P> {
         self.settings.generation.check()?;
         self.release_all()?;
         let needed = self.memory.paused();
-        self.settings.account.before_growing();
+        self.settings.account.before_resuming(needed);
         let copy = self.retry((needed, needed), |device, _| {
             let needed = self.memory.paused();
-            if device.sleep().is_none() {
+            if !self.deferred.is_paused() {
                 return Ok(Attempt::Done(None));
+            } else if device.sleep().is_none() {
+                return Err(Error::Invalid("another thread is still pausing the pool".into()));
             } else if needed > device.room_for(needed) {
                 return Ok(Attempt::Hopeless);
             }
@@ -127,6 +136,13 @@ impl<P: Front> Engine<P> {
 
     fn in_use(&self, device: &DeviceGuard<'_>) -> Vec<Run> {
         report::in_use(&self.state().parts(), &self.deferred, device)
+    }
+
+    /// What a resume would reserve. It drops the pages of blocks that were freed meanwhile.
+    pub(super) fn paused_bytes(&self, has_idle: bool) -> u64 {
+        let device = has_idle.then(|| self.memory.lock().ok()).flatten();
+        let needed = device.map_or(u64::MAX, |device| device.bytes_under(&self.in_use(&device)));
+        needed.min(self.memory.paused())
     }
 
     fn host_memory(&self) -> Result<Arc<dyn Allocator>> {

@@ -8,7 +8,7 @@
 //! 5. Take the idle memory of the budget's other pools, or else call the handlers, and start again.
 
 use millpond_alloc_core::internal::Destination;
-use millpond_alloc_core::{Allocator, Error, OutOfMemory, Result};
+use millpond_alloc_core::{Allocator, Error, OutOfMemory, PagingMode, Result};
 
 use super::Engine;
 use crate::attempt::Attempt;
@@ -29,8 +29,9 @@ impl<P: Front> Engine<P> {
     ) -> Result<T> {
         let most =
             || self.memory.usage().limit().unwrap_or(u64::MAX).min(self.settings.facts.total);
+        let has_pages = self.memory.paging() != PagingMode::Off;
         self.settings.account.persist(
-            (self, size),
+            (self, if has_pages { self.memory.committed(size) } else { size.max(least) }),
             || least > most(),
             || self.out_of_memory(size),
             || {

@@ -1,10 +1,10 @@
 //! Memory that passes from stream to stream, and from graph to graph.
 
-use millpond_alloc_core::internal::{Destination, Free};
-use millpond_alloc_core::{Allocator, CaptureId, Error, PlanExit, Result, Reuse, Stream};
+use millpond_alloc_core::internal::{Destination, Free, Member};
+use millpond_alloc_core::{Allocator, CaptureId, Error, Fence, PlanExit, Result, Stream};
 
 use super::{Engine, State};
-use crate::free_lists::{Answer, Freed, Question, Role, free_of};
+use crate::free_lists::{Answer, Freed, Role, free_of};
 use crate::front::Front;
 use crate::memory::DeviceGuard;
 
@@ -27,7 +27,7 @@ impl<P: Front> Engine<P> {
             }
             let Some(mut asked) = lists.ask(placement, own, turn) else { continue };
             drop(guard);
-            let mut answer = self.ask(asked)?;
+            let mut answer = self.ask(asked.stream, asked.fence)?;
             if P::KEEPS_BLOCKS
                 && flush.is_none()
                 && matches!(answer, Answer::Finished | Answer::Idle)
@@ -35,7 +35,7 @@ impl<P: Front> Engine<P> {
                 // Threads may keep its blocks, and must not come back to a list that has closed.
                 flush = self.flush(None);
                 asked = asked.at(&self.state().placement);
-                answer = self.ask(asked)?;
+                answer = self.ask(asked.stream, asked.fence)?;
             }
             // Under the guard, since another request may have a window over the list.
             let _device = self.memory.lock()?;
@@ -55,7 +55,8 @@ impl<P: Front> Engine<P> {
         }
     }
 
-    fn ask(&self, Question { stream, fence, .. }: Question) -> Result<Answer> {
+    /// How far a stream is, on which an earlier question may have left a fence.
+    pub(super) fn ask(&self, stream: Stream, fence: Option<Fence>) -> Result<Answer> {
         let backend = self.backend();
         let ask = || {
             if backend.is_finished(stream) {
@@ -81,12 +82,8 @@ impl<P: Front> Engine<P> {
         self.check_unpaused()?;
         let _flush = self.flush(Some(PlanExit::OtherUse));
         // Nothing can be waited for inside the scope, so other streams' memory is made usable now.
-        if self.settings.facts.reuse == Reuse::SameStream {
-            self.drain()?;
-            self.gather(1);
-            self.wait_for_pages(usize::MAX)?;
-        }
-        self.drain()?;
+        self.settle()?;
+        self.settings.account.before_capturing();
         self.deferred.wait_for_scratch(capture, &**self.backend())?;
         let _device = self.memory.lock()?;
         let State { placement, lists, blocks, .. } = &mut *self.state();

@@ -8,7 +8,7 @@
 mod pages;
 mod stamps;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use millpond_alloc_core::Stream;
 
@@ -89,6 +89,8 @@ pub(crate) struct Growables {
     slack: u64,
     peak_used: u64,
     peak_open: u64,
+    /// During a pause, the place under which each page's bytes were saved.
+    saved_at: HashMap<PageId, Place>,
 }
 
 /// Blocks.
@@ -313,7 +315,9 @@ impl Growables {
 
     /// Forgets the idle ranges that no work can touch, and the pages that only they map.
     pub(crate) fn withdraw_ranges(&mut self) -> Vec<RegionIndex> {
-        let all = self.idle.iter().map(|&(_, index)| index);
+        let needed = self.saved_at.iter().filter(|(id, _)| self.pages[**id].is_needed());
+        let needed: HashSet<_> = needed.map(|(_, &(index, _))| index).collect();
+        let all = self.idle.iter().map(|&(_, index)| index).filter(|at| !needed.contains(at));
         let settled: Vec<_> =
             all.filter(|at| self.stamps.allows(self.ranges[at].stamp, None)).collect();
         for &index in &settled {
@@ -358,6 +362,13 @@ impl Growables {
         self.pages[id].users > 0
     }
 
+    /// During a pause each page is [shown](Self::shown) where it was at the start, even if only another
+    /// fork is left to need it.
+    pub(crate) fn set_paused(&mut self, is_paused: bool) {
+        let all = if is_paused { self.shown() } else { Vec::new() };
+        self.saved_at = all.into_iter().map(|one| (one.id, one.place)).collect();
+    }
+
     /// Each page once: in a block that reaches it, if any does.
     pub(crate) fn shown(&self) -> Vec<Shown> {
         let (mut seen, mut all) = (HashSet::new(), Vec::new());
@@ -367,7 +378,9 @@ impl Growables {
                 for (at, id) in (0..end).filter_map(|at| Some((at, range.page(at)?))) {
                     let rest = || range.size.max(range.shared) - at as u64 * self.page;
                     let live = is_live.then(|| rest().min(self.page));
-                    all.extend(seen.insert(id).then_some(Shown { id, place: (index, at), live }));
+                    let saved_at = self.saved_at.get(&id).filter(|_| self.pages[id].is_needed());
+                    let place = saved_at.copied().unwrap_or((index, at));
+                    all.extend(seen.insert(id).then_some(Shown { id, place, live }));
                 }
             }
         }

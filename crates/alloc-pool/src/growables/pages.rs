@@ -30,8 +30,12 @@ pub(super) struct Page {
 type Order = (bool, u64, Reverse<usize>, PageId);
 
 impl Page {
+    pub(super) fn is_needed(&self) -> bool {
+        self.users + self.waits > 0
+    }
+
     fn order(&self, id: PageId) -> Option<Order> {
-        let &(_, position) = self.places.first().filter(|_| self.users + self.waits == 0)?;
+        let &(_, position) = self.places.first().filter(|_| !self.is_needed())?;
         Some((self.claims > 0, self.idle_since, Reverse(position), id))
     }
 }

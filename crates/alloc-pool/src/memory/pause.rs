@@ -30,6 +30,11 @@ impl DeviceGuard<'_> {
         all.map(|(region, _)| unsafe { region.set_paused(is_paused) }).sum()
     }
 
+    /// The bytes that `live` would need after a resume.
+    pub(crate) fn bytes_under(&self, live: &[Run]) -> u64 {
+        self.regions.pages.bytes_under(live)
+    }
+
     /// What the pause has kept, from when its first page may go until all are back.
     pub(crate) fn sleep(&mut self) -> &mut Option<Sleep> {
         &mut self.regions.sleep

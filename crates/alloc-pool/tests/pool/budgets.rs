@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use millpond_alloc_core::{Backend, Budget, Error, Request, Result};
+use millpond_alloc_core::{Backend, Budget, Capture, Error, Request, Result, Stream};
 use millpond_alloc_pool::{Policy, Pool};
 
 use crate::support::*;
@@ -143,5 +143,35 @@ fn threads_on_several_pools_never_pass_the_limit_and_are_never_refused_what_fits
     })?;
     assert!(device.counts().peak_reserved <= 64 * MIB);
     assert_eq!(budget.reserved(), 0);
+    Ok(())
+}
+
+#[test]
+fn a_limit_of_its_own_that_is_not_whole_pages_calls_no_other_handler() -> Result<()> {
+    let (device, budget) = (null().build()?, Budget::new(GIB));
+    let bounded = Pool::builder(&device).budget(&budget).limit(5 * MIB).build()?;
+    let (other, calls) =
+        (Pool::builder(&device).budget(&budget).build()?, Arc::new(AtomicU32::new(0)));
+    let count = calls.clone();
+    other.on_out_of_memory(move |_| count.fetch_add(1, Relaxed) < 40)?;
+    let _full = take(&bounded, 4 * MIB)?;
+    assert!(take(&bounded, 2 * KIB).is_err());
+    assert_eq!(calls.load(Relaxed), 0);
+    Ok(())
+}
+
+#[test]
+fn a_capture_takes_another_pools_idle_memory_and_never_waits_for_it() -> Result<()> {
+    let (device, budget) = (null().manual_fences().build()?, Budget::new(16 * MIB));
+    let member = || Pool::builder(&device).budget(&budget).build();
+    let (graphs, other, stream) = (member()?, member()?, device.create_stream()?);
+    let late = other.allocate(&Request::new(8 * MIB).stream(stream))?;
+    free(&other, [take(&other, 8 * MIB)?])?;
+    let _capture = Capture::begin(&graphs, Stream::DEFAULT)?;
+    let waits = device.counts().waits;
+    free(&other, [late])?;
+    let _scratch = take(&graphs, 8 * MIB)?;
+    assert!(take(&graphs, 8 * MIB).is_err());
+    assert_eq!(device.counts().waits, waits);
     Ok(())
 }

@@ -239,3 +239,108 @@ fn whichever_two_calls_fail_both_can_be_repeated_and_nothing_leaks() -> Result<(
     }
     Ok(())
 }
+
+#[test]
+fn a_fork_gets_its_prefix_back_though_its_parent_went_meanwhile() -> Result<()> {
+    for (shrinks, trims) in [(false, false), (false, true), (true, false), (true, true)] {
+        let (device, calls) = watched()?;
+        let pool = Pool::builder(&device).build()?;
+        let mut parent = pool.allocate_growable(&Request::new(10 * MIB), GIB)?;
+        // SAFETY: no byte is ever touched.
+        let fork = unsafe { pool.fork(&parent, &Request::new(8 * MIB), GIB) }?;
+        pause(&pool, Keep::Contents)?;
+        if shrinks {
+            pool.shrink(&mut parent, 2 * MIB)?
+        } else {
+            free(&pool, [parent])?
+        }
+        trims.then(|| pool.trim()).transpose()?;
+        calls.lock().unwrap().clear();
+        pool.resume()?;
+        assert_eq!(copied(&calls.lock().unwrap()), fork.size());
+        assert_eq!(pool.stats().reserved, fork.size());
+        balanced(&pool, &device)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_paused_bytes_are_what_a_resume_takes_after_any_frees() -> Result<()> {
+    for (anonymous, freed) in (0..9).flat_map(|freed| [(false, freed), (true, freed)]) {
+        let pool = Pool::builder(null().anonymous(anonymous).build()?).build()?;
+        let mut blocks = assortment(&pool, MIB)?;
+        pause(&pool, Keep::Nothing)?;
+        free(&pool, blocks.drain(..freed.min(blocks.len())))?;
+        let promised = pool.stats().paused;
+        pool.resume()?;
+        assert_eq!(promised, Some(pool.stats().reserved), "{anonymous} {freed}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_pool_that_has_anothers_copy_cannot_pause() -> Result<()> {
+    let (pool, host) =
+        (Pool::builder(null().build()?).build()?, Pool::builder(null().build()?).build()?);
+    let _block = take(&pool, 8 * MIB)?;
+    pause(&pool, Keep::contents_in(&host))?;
+    assert!(
+        pause(&host, Keep::Contents).is_err_and(|why| why.to_string().contains("paused pools"))
+    );
+    pool.resume()?;
+    pause(&host, Keep::Contents)
+}
+
+#[test]
+fn a_resume_fails_while_another_thread_is_still_pausing() -> Result<()> {
+    let pool = Pool::builder(null().build()?).build()?;
+    let (resumed, paused) = (Arc::new(Mutex::new(Vec::new())), pool.clone());
+    let seen = resumed.clone();
+    let meanwhile = move |call| {
+        if let Call::Acquire(_) = call {
+            let resume = std::thread::scope(|scope| scope.spawn(|| paused.resume()).join());
+            seen.lock().unwrap().push(resume.unwrap().is_ok());
+        }
+        Ok(())
+    };
+    let host = Pool::builder(null().fixed().on_call(meanwhile).build()?).build()?;
+    let _block = take(&pool, 4 * MIB)?;
+    pause(&pool, Keep::contents_in(&host))?;
+    assert_eq!(*resumed.lock().unwrap(), [false]);
+    pool.resume()
+}
+
+#[test]
+fn contents_are_not_promised_halfway_through_dropping_them() -> Result<()> {
+    let unmaps = Arc::new(AtomicU64::new(0));
+    let count = unmaps.clone();
+    let fault = move |call| match call {
+        Call::Decommit(_) if count.fetch_add(1, Relaxed) == 1 => Err(Error::Device("unmap".into())),
+        Call::Map(_) if count.load(Relaxed) == 2 => Err(Error::Device("map".into())),
+        _ => Ok(()),
+    };
+    let pool = Pool::builder(null().on_call(fault).build()?).build()?;
+    let _block = pool.allocate_growable(&Request::new(8 * MIB), GIB)?;
+    assert!(pause(&pool, Keep::Nothing).is_err() && pool.is_paused());
+    unmaps.store(3, Relaxed);
+    assert!(pause(&pool, Keep::Contents).is_err_and(|why| why.to_string().contains("resume")));
+    pool.resume()?;
+    pause(&pool, Keep::Contents)?;
+    assert_eq!(pool.stats().host, 8 * MIB);
+    Ok(())
+}
+
+#[test]
+fn turns_of_sleeping_and_training_never_hold_the_memory_of_both() -> Result<()> {
+    let ((device, _), budget) = (watched()?, Budget::default());
+    let member = || Pool::builder(&device).budget(&budget).build();
+    let (server, trainer) = (member()?, member()?);
+    let _weights = take(&server, GIB)?;
+    for _ in 0..5 {
+        pause(&server, Keep::Nothing)?;
+        free(&trainer, [take(&trainer, GIB)?])?;
+        server.resume()?;
+    }
+    assert_eq!(budget.peak_reserved(), GIB);
+    Ok(())
+}

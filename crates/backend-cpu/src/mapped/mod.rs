@@ -2,11 +2,12 @@
 
 mod os;
 mod range;
+mod shared;
 
 use std::sync::Arc;
 
 use millpond_alloc_core::{
-    Backend, Error, Facts, Handle, Location, Paging, Pausing, Region, Result, Stream,
+    Backend, Error, Facts, Handle, Location, Paging, Pausing, Region, Result, Sharing, Stream,
 };
 use os::Pointer;
 use range::Range;
@@ -24,7 +25,7 @@ struct Small;
 
 /// Host memory mapped from the Linux kernel, with [`Paging`] in pages of 2 MiB.
 ///
-/// New memory is always zero. No call that succeeds uses Rust's global allocator.
+/// New memory is always zero. No call that succeeds uses Rust's global allocator, except to share.
 #[derive(Debug)]
 pub struct Mapped {
     facts: Facts,
@@ -155,9 +156,10 @@ unsafe impl Backend for Mapped {
 
     unsafe fn release(&self, region: Region) {
         let Some(start) = region.host() else { return };
-        let plain = (region.size(), start, region.size() as usize);
         // SAFETY: the region is ours and unused, and its marker says where it came from.
         unsafe {
+            let backed = region.native::<shared::Imported>().map_or(region.size(), |_| 0);
+            let plain = (backed, start, region.size() as usize);
             let (backed, start, len) = Range::of(&region).map_or(plain, |range| {
                 let (start, len) = range.close();
                 (0, start, len)
@@ -172,6 +174,10 @@ unsafe impl Backend for Mapped {
 
     fn paging(&self) -> Option<&dyn Paging> {
         self.pages.then_some(self)
+    }
+
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        Some(self)
     }
 }
 

@@ -202,17 +202,18 @@ fn a_forked_child_makes_no_driver_call() -> Outcome {
     let Some(driver) = session.controls_or_skip() else { return Ok(()) };
     let pool = Pool::builder(Cuda::open(0)?).build()?;
     let storage = filled(&pool, pool.backend().create_stream()?, MIB, 1)?;
-    let (calls, mut status) = (driver.total_calls(), -1);
+    let mut status = -1;
     // SAFETY: the child takes no lock that another test's thread can hold, and never returns.
     unsafe {
         let child = libc::fork();
         if child == 0 {
             drop((storage, pool));
-            libc::_exit(i32::from(driver.total_calls() != calls));
+            libc::_exit(0);
         }
         libc::waitpid(child, ptr::from_mut(&mut status), 0);
     }
-    assert_eq!(status, 0);
+    // The child cannot ask, since a thread that was ending may have had the driver's lock.
+    assert_eq!((status, driver.take_violations()), (0, Vec::new()));
     Ok(())
 }
 

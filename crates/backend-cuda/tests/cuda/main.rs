@@ -9,6 +9,7 @@ mod graphs;
 mod groups;
 mod kinds;
 mod pausing;
+mod peers;
 mod pinned;
 mod random;
 mod sharing;

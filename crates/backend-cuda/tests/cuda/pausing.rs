@@ -183,3 +183,35 @@ fn forks_share_their_prefix_and_then_go_their_own_ways() -> Outcome {
     assert_eq!(memory_calls(), warm);
     Ok(())
 }
+
+#[test]
+fn a_fork_keeps_its_bytes_if_its_parent_is_dropped_during_a_pause() -> Outcome {
+    let _session = start();
+    let pool = Pool::builder(Cuda::open(0)?).build()?;
+    let mut parent = GrowableBuffer::new(&pool, 64 << 20, DType::U8)?;
+    parent.extend_from_slice(&pattern(6, 5 * MIB))?;
+    let fork = parent.fork()?;
+    pause(&pool, Keep::Contents)?;
+    drop(parent);
+    pool.resume()?;
+    assert!(fork.into_storage().to_bytes()? == pattern(6, 5 * MIB));
+    Ok(())
+}
+
+#[test]
+fn a_graph_takes_what_a_warm_up_on_its_stream_left_in_another_tag() -> Outcome {
+    let _session = start();
+    let cuda = Cuda::open(0)?;
+    let (device, stream) = (Device::new(&cuda), cuda.context().new_stream()?);
+    device.budget()?.set_limit(Some(16 * MIB))?;
+    let (graphs, id) = (device.tag("graphs")?, cuda.adopt_stream(&stream)?);
+    drop(filled(&device.tag("weights")?, id, 16 * MIB, 3)?);
+    // SAFETY: the output is read after the launch, and all the graph's memory is the pool's.
+    let output = unsafe {
+        let (mut graph, output) =
+            Graph::capture(&graphs, &stream, || filled(&graphs, id, 8 * MIB, 4))?;
+        graph.launch().map(|()| output)?
+    };
+    assert!(holds(&output, 4)?);
+    Ok(())
+}

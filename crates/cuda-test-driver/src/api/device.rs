@@ -65,6 +65,8 @@ export! {
         let device = &driver.devices[ordinal(device)?];
         out.set(match attribute {
             102 => device.virtual_memory.into(),
+            // File descriptors and RDMA, which a driver may claim and then refuse.
+            103 | 110 => device.virtual_memory.into(),
             _ => super::properties::attribute(attribute),
         })
     }

@@ -1,11 +1,15 @@
 //! Virtual memory: address ranges, physical handles, mappings and access rights.
 
+use std::fs::File;
+use std::os::fd::{BorrowedFd, IntoRawFd};
+
 use super::{Out, ordinal, present};
 use crate::driver::{Driver, Handle, unknown};
-use crate::memory::{GRANULARITY, Kind, READ, READ_WRITE, Span};
+use crate::memory::{Abilities, GRANULARITY, Kind, READ, READ_WRITE, Span};
 use crate::status::{self, Result, refusal, require};
 
 const HOST_PAGE: u64 = 4096;
+const FILE_DESCRIPTOR: u32 = 1;
 
 /// `CUmemLocation`.
 #[repr(C)]
@@ -18,8 +22,11 @@ struct Location {
 #[repr(C)]
 pub(super) struct Properties {
     kind: u32,
-    _handle_types: u32,
+    handle_types: u32,
     location: Location,
+    _win32_metadata: u64,
+    _compression: u8,
+    rdma: u8,
 }
 
 /// `CUmemAccessDesc`.
@@ -105,7 +112,33 @@ export! {
         let device = present(properties)?.device(driver)?;
         require_multiple("size", size, GRANULARITY)?;
         require!(flags == 0, INVALID_VALUE, "the flags must be zero");
-        out.set(driver.create_handle(device, size)?)
+        let (&Properties { handle_types, rdma, .. }, allowed) =
+            (present(properties)?, driver.devices[device].abilities);
+        if handle_types > u32::from(allowed.export) {
+            return Err(refusal(status::NOT_SUPPORTED));
+        } else if rdma > allowed.rdma.into() {
+            return Err(refusal(status::INVALID_DEVICE));
+        }
+        let abilities = Abilities { export: handle_types == FILE_DESCRIPTOR, rdma: rdma == 1 };
+        out.set(driver.create_handle(device, size, abilities)?)
+    }
+
+    fn cuMemExportToShareableHandle(driver, out: Out<i32>, handle: Handle, kind: u32, flags: u64) {
+        driver.forbid_unsafe_call()?;
+        let valid = kind == FILE_DESCRIPTOR && flags == 0;
+        require!(valid, INVALID_VALUE, "the type must be a file descriptor, and the flags zero");
+        let (backing, _) = held(driver, handle)?;
+        out.set(driver.export(backing)?.into_raw_fd())
+    }
+
+    fn cuMemImportFromShareableHandle(driver, out: Out<Handle>, descriptor: usize, kind: u32) {
+        driver.forbid_unsafe_call()?;
+        let valid = kind == FILE_DESCRIPTOR && descriptor <= i32::MAX as usize;
+        require!(valid, INVALID_VALUE, "it takes a file descriptor itself, not a pointer to one");
+        // SAFETY: it is only duplicated, which fails if it is not open.
+        let copy = unsafe { BorrowedFd::borrow_raw(descriptor as i32) }.try_clone_to_owned();
+        let copy = copy.map_err(|_| refusal(status::OPERATING_SYSTEM))?;
+        out.set(driver.import(&File::from(copy))?)
     }
 
     fn cuMemRelease(driver, handle: Handle) {

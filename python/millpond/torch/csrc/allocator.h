@@ -38,9 +38,9 @@ class Allocator final : public caching::CUDAAllocator {
     });
   }
 
-  // A peer's kernel may touch the memory too.
-  void synchronize_peers() {
-    if (has_peers_) for_each_device([](Device& device) { synchronize(device.index()); });
+  // Returns false for memory that is not ours. It is ordered after the current stream.
+  bool share(void* pointer, char* handle) {
+    return any_device([&](Device& device) { return device.share(pointer, handle); });
   }
 
   std::string name() override { return is_starting_ ? native_.name() : "millpond"; }
@@ -341,7 +341,6 @@ class Allocator final : public caching::CUDAAllocator {
     native_.enablePeerAccess(user, owner);
     check(millpond_enable_peer_access(owner, user));
     open(user);
-    has_peers_ = true;
   }
 
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
@@ -351,10 +350,11 @@ class Allocator final : public caching::CUDAAllocator {
                : cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
   }
 
+  // PyTorch's count of receivers never falls if one dies, so ours are shared from Python instead.
   caching::ShareableHandle shareIpcHandle(void* pointer) override {
     TORCH_CHECK_NOT_IMPLEMENTED(!find(pointer),
-                                "millpond cannot share GPU memory between processes;"
-                                " send tensor.cpu(), or run this process without millpond");
+                                "millpond shares GPU memory through torch.multiprocessing and"
+                                " UntypedStorage._share_cuda_, and has no IPC handle for it");
     return native_.shareIpcHandle(pointer);
   }
 
@@ -486,7 +486,6 @@ class Allocator final : public caching::CUDAAllocator {
   std::array<std::atomic<Device*>, C10_COMPILE_TIME_MAX_GPUS> devices_{};
   std::atomic<DeviceIndex> count_{0};
   std::atomic<int> lenders_{0};
-  std::atomic<bool> has_peers_{false};
   std::mutex mutex_;
   std::vector<caching::OutOfMemoryObserver> observers_;
 };

@@ -42,9 +42,8 @@ inline void check(millpond_status status) {
   TORCH_CHECK(status == MILLPOND_OK, "millpond: ", millpond_last_error());
 }
 
-// A free runs in a destructor, which cannot throw. It fails if it has to wait for another device's
-// stream while that captures, and the block is then still live.
-inline bool release(void* pointer) { return millpond_free(pointer) == MILLPOND_OK; }
+// A free runs in a destructor, which cannot throw. It fails only for a block that is not live.
+inline void release(void* pointer) { millpond_free(pointer); }
 
 inline millpond_stats stats_of(int device) {
   millpond_stats stats;

@@ -56,7 +56,12 @@ extern "C" millpond_status millpond_torch_tag_stats(const char* name, uint64_t* 
   });
 }
 
-// Why the last of those three failed on this thread.
+// Leaves `handle` as it was for memory that PyTorch's own allocator made.
+extern "C" millpond_status millpond_torch_share(void* pointer, char* handle) {
+  return reported([&] { Allocator::instance->share(pointer, handle); });
+}
+
+// Why the last of those failed on this thread.
 extern "C" const char* millpond_torch_error() { return last_error.c_str(); }
 
 #pragma GCC visibility pop

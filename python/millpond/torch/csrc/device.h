@@ -67,6 +67,18 @@ class Device {
     return true;
   }
 
+  bool share(void* pointer, char* handle) {
+    const std::lock_guard guard(mutex_);
+    Block* block = ledger_.find(pointer);
+    if (!block) return false;
+    const cudaStream_t stream = opened(c10::cuda::getCurrentCUDAStream(index_));
+    if (!pools_.is_quiet()) pools_.before_recording(*block, stream);
+    check(millpond_export(pointer, stream, true, handle));
+    // So only the C library hands it out again.
+    block->has_other_streams = true;
+    return true;
+  }
+
   std::optional<Block> find(const void* pointer) {
     const std::lock_guard guard(mutex_);
     const Block* found = ledger_.find(pointer);

@@ -80,7 +80,8 @@ class Pinned final : public at::HostAllocator {
         return false;
       }
       for (const auto& [pool, device] : graphs) synchronize(device);
-      return release(kept.first);
+      release(kept.first);
+      return true;
     });
     for (const DeviceIndex device : devices_) {
       const auto start = Clock::now();
@@ -228,7 +229,7 @@ class Pinned final : public at::HostAllocator {
     note(TraceEntry::FREE_REQUESTED, pointer, size, stack);
     note(TraceEntry::FREE_COMPLETED, pointer, size, stack);
     guard.unlock();
-    if (node.mapped().graphs.empty() && release(pointer)) return;
+    if (node.mapped().graphs.empty()) return release(pointer);
     guard.lock();
     kept_.insert(std::move(node));
   }

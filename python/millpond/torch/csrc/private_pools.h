@@ -80,7 +80,9 @@ class PrivatePools {
 
   // Whether a graph may exist that has used a block.
   bool may_have_seen(const Block& block) const {
-    return !pools_.empty() && (block.group || captures_ > block.safe_captures);
+    return std::ranges::any_of(pools_, [&](const auto& entry) {
+      return entry.second.owns(block.group) || entry.second.last_capture > block.safe_captures;
+    });
   }
 
   bool has_own_allocator(PoolId id) {
@@ -124,22 +126,17 @@ class PrivatePools {
   }
 
   void give_back(void* pointer, Block block) {
-    const auto leave_behind = [&] { left_behind_.emplace(pointer, std::move(block)); };
-    if (block.pool == kNoPool) {
-      if (!millpond::release(pointer)) leave_behind();
-      return;
-    }
+    if (block.pool == kNoPool) return millpond::release(pointer);
     Pool* pool = find(block.pool);
-    if (block.group) {
-      if (!pool || !pool->owns(block.group) || !millpond::release(pointer)) return leave_behind();
+    if (block.group && pool && pool->owns(block.group)) {
+      millpond::release(pointer);
       // Only the start of a scope waits for other streams, and so makes it scratch again.
       if (block.has_other_streams && pool->scope == Scope::kRunning) close(*pool);
-    } else if (captures_ > block.safe_captures) {
-      (pool ? pool->kept : left_behind_).emplace(pointer, std::move(block));
-    } else if (millpond::release(pointer)) {
-      ledger_.note_private(block.pool, -static_cast<int64_t>(block.size));
+    } else if (block.group || captures_ > block.safe_captures) {
+      (pool && !block.group ? pool->kept : left_behind_).emplace(pointer, std::move(block));
     } else {
-      leave_behind();
+      millpond::release(pointer);
+      ledger_.note_private(block.pool, -static_cast<int64_t>(block.size));
     }
   }
 
@@ -181,8 +178,8 @@ class PrivatePools {
     ++ledger_.stats().num_sync_all_streams;
     std::map<PoolId, int64_t> still_live;
     for (const auto& [pointer, block] : std::exchange(left_behind_, {})) {
-      if (!millpond::release(pointer)) left_behind_.emplace(pointer, block);
-      if (block.pool != kNoPool) still_live[block.pool];
+      millpond::release(pointer);
+      still_live[block.pool];
     }
     for (const millpond_group group : std::exchange(released_, {})) {
       still_live[owners_.extract(group).mapped()];
@@ -229,6 +226,8 @@ class PrivatePools {
     // Those in its scope. A capture began on the first.
     std::vector<cudaStream_t> streams;
     Blocks kept;
+    // The count of all captures, as of its latest.
+    int64_t last_capture = -1;
 
     bool is_for_capture() const { return scope >= Scope::kAnnounced; }
     bool owns(millpond_group one) const {
@@ -266,7 +265,7 @@ class PrivatePools {
     turn_to(pool, pool.groups[home], tag);
     check(millpond_begin_capture(pool.group, stream));
     enter(pool, Scope::kAnnounced, stream);
-    ++captures_;
+    pool.last_capture = ++captures_;
   }
 
   void turn_to(Pool& pool, millpond_group group, Tag tag) {

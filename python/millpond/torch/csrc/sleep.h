@@ -49,7 +49,6 @@ void on_all_or_none(Allocator& allocator, const char* name, Change change, Undo 
 }
 
 inline void pause_tag(Allocator& allocator, const char* name, bool keep) {
-  allocator.synchronize_peers();
   const auto undo = [](Device& device, Tag tag, const millpond_stats& before) {
     if (!before.is_paused) device.resume(tag);
   };

@@ -3,12 +3,13 @@
 //! Both go through the table in order, a stretch at a time, so that copies can run beside them.
 //! Either may stop at any call, and each then takes up where the other left off.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::page::Page;
 use super::{Key, PageTable};
+use crate::vm::Run;
 use crate::{Region, Result};
 
 /// All the table's ranges, by id.
@@ -18,6 +19,24 @@ impl PageTable {
     /// The bytes that the driver would have to give before all is mapped again.
     pub fn paused_bytes(&self) -> u64 {
         self.paused
+    }
+
+    /// The bytes of the handles that lie under any of `live`.
+    pub fn bytes_under(&self, live: &[Run]) -> u64 {
+        let Ok(paging) = self.paging() else { return 0 };
+        let (page, mut found) = (paging.page_size(), HashMap::new());
+        for &((range, start), len) in live.iter().filter(|(_, len)| *len > 0) {
+            if paging.is_anonymous() {
+                found.extend(
+                    (start / page..(start + len).div_ceil(page)).map(|at| ((range, at), page)),
+                );
+            } else {
+                let all = self.mappings.range((range, 0)..(range, start + len)).rev();
+                let under = all.take_while(|(key, map)| key.1 + map.page.size > start);
+                found.extend(under.map(|(&key, map)| (key, map.page.size)));
+            }
+        }
+        found.into_values().sum()
     }
 
     /// Undoes the mappings that end in `stretch`. Their handles stay, unless `destroy` is set.
