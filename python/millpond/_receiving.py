@@ -6,7 +6,6 @@ at `import torch`, passes on every handle that is not ours, and loads nothing un
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import sys
@@ -14,9 +13,11 @@ import threading
 from collections.abc import Callable
 
 _PREFIX = b"millpond:"
-_RETRY_SECONDS = 0.1
+_UNAVAILABLE = 3
 
-# Imports that have been dropped, and that a capture keeps us from waiting for.
+# Letting go of an import waits for the device, which would spoil a capture on any thread.
+_lock = threading.RLock()
+_capturing: set[int] = set()
 _dropped: list[int] = []
 
 
@@ -28,6 +29,7 @@ class Import:
     def __init__(self, device: int, handle: bytes) -> None:
         from millpond import _c
 
+        _prepare(device)
         pointer, size = ctypes.c_void_p(), ctypes.c_size_t()
         where = ctypes.byref(pointer), ctypes.byref(size)
         _c.check(_c.library().millpond_import(device, handle, *where))
@@ -44,21 +46,53 @@ def _let_go() -> None:
     import torch
 
     from millpond import _c
-    from millpond.torch import is_enabled
 
     if torch.cuda._is_in_bad_fork():
         return
-    # Our library knows of every capture, but only if it is the allocator.
-    if not is_enabled() and torch.cuda.is_current_stream_capturing():
-        return
-    with contextlib.suppress(IndexError):
-        while pointer := _dropped.pop():
+    with _lock:
+        if _capturing or not _dropped or torch.cuda.is_current_stream_capturing():
+            return
+        # A collection may come back here in the middle.
+        for pointer in [_dropped.pop() for _ in range(len(_dropped))]:
             if _c.library().millpond_free(ctypes.c_void_p(pointer)) != 0:
                 _dropped.append(pointer)
-                retry = threading.Timer(_RETRY_SECONDS, _let_go)
-                retry.daemon = True
-                retry.start()
-                return
+
+
+@functools.cache
+def _prepare(device: int) -> None:
+    import torch
+
+    from millpond import _c
+    from millpond.torch import is_enabled
+
+    _watch_captures()
+    # PyTorch's own allocator does not tell us when it turns peer access on.
+    for peer in [] if is_enabled() else range(torch.cuda.device_count()):
+        if peer != device and torch.cuda.can_device_access_peer(peer, device):
+            _c.check(_c.library().millpond_enable_peer_access(device, peer))
+
+
+@functools.cache
+def _watch_captures() -> None:
+    from torch.cuda import CUDAGraph
+
+    begin, end = CUDAGraph.capture_begin, CUDAGraph.capture_end
+
+    @functools.wraps(begin)
+    def capture_begin(graph: object, *arguments: object, **options: object) -> None:
+        with _lock:
+            begin(graph, *arguments, **options)
+            _capturing.add(id(graph))
+
+    @functools.wraps(end)
+    def capture_end(graph: object) -> None:
+        try:
+            end(graph)
+        finally:
+            _capturing.discard(id(graph))
+            _let_go()
+
+    CUDAGraph.capture_begin, CUDAGraph.capture_end = capture_begin, capture_end
 
 
 @functools.cache
@@ -69,7 +103,8 @@ def install() -> None:
     rebuild, release = storage._new_shared_cuda, storage._release_ipc_counter_cuda
 
     def new_shared_cuda(device: int, handle: bytes, size: int, *rest: object) -> object:
-        if not _is_ours(handle):
+        # CUDA's handles have 64 bytes, so a shorter one can only be one of ours that was cut.
+        if not _is_ours(handle) and not (isinstance(handle, bytes) and len(handle) < 64):
             return rebuild(device, handle, size, *rest)
         from millpond import Error
 
@@ -85,10 +120,10 @@ def install() -> None:
     def release_ipc_counter_cuda(handle: bytes, offset: int) -> None:
         from millpond import _c
 
-        if _is_ours(handle):
-            _c.check(_c.library().millpond_import(0, handle, None, None))
-        else:
+        if not _is_ours(handle):
             release(handle, offset)
+        elif (status := _c.library().millpond_import(0, handle, None, None)) != _UNAVAILABLE:
+            _c.check(status)
 
     storage._new_shared_cuda = staticmethod(new_shared_cuda)
     storage._release_ipc_counter_cuda = staticmethod(release_ipc_counter_cuda)

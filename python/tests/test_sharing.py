@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 import time
 
 import torch
@@ -130,7 +131,26 @@ def test_a_worker_that_is_not_on_millpond_is_spawned_with_a_tensor():
     assert other(backend) == "native" and other(has, 1)
     other(write, 2)
     assert holds(tensor, 2)
+    if cuda.device_count() > 1:
+        other(increment_from_a_peer)
+        assert tensor[:2].tolist() == [3, 2]
+    with tag("sent"):
+        other(take, filled(MIB, 1))
+    other(drop_on_a_thread_during_a_capture)
+    soon(lambda: live("sent") == 0)
     other.end()
+
+
+def increment_from_a_peer(held):
+    torch.empty(8, dtype=torch.half, device="cuda:1").copy_(empty(8))
+    increment_from(1, held[0])
+
+
+def drop_on_a_thread_during_a_capture(held):
+    source, thread = filled(MIB, 3), threading.Thread(target=held.pop)
+    graph, result = captured(lambda: (thread.start(), thread.join(), source.clone())[-1])
+    graph.replay()
+    assert holds(result, 3)
 
 
 def backend(_):
@@ -250,6 +270,12 @@ def test_a_tag_pauses_once_its_tensors_have_been_given_back():
     other(take, weights[4])
     with raises(millpond.Error, "other processes"):
         pause("weights")
+    other(forget)
+    letter = reduce_tensor(weights[0])
+    with raises(millpond.Error, "other processes"):
+        pause("weights", keep=False)
+    other(open_letter, *letter)
+    assert other(has, 1)
     other(forget)
     with tag("shareable"):
         own = filled(MIB, 8)

@@ -30,8 +30,8 @@ struct Task {
 const COMMANDS: &[Task] = &[
     Task {
         name: "test",
-        arguments: "[BACK END|torch] [ARGUMENTS]",
-        about: "Run every test and doctest, or one back end's, or PyTorch's",
+        arguments: "[BACK END|torch|candle] [ARGUMENTS]",
+        about: "Run every test and doctest, or those of one part",
         run: test::run,
     },
     Task {
@@ -124,7 +124,7 @@ fn main() -> ExitCode {
 fn usage() -> String {
     let mut text = String::from("Usage: cargo xtask COMMAND\n\n");
     for task in COMMANDS {
-        text += &format!("  {:<36}{}\n", format!("{} {}", task.name, task.arguments), task.about);
+        text += &format!("  {:<42}{}\n", format!("{} {}", task.name, task.arguments), task.about);
     }
     text
 }

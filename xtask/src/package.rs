@@ -110,7 +110,7 @@ impl Outside {
     }
 
     fn skips(&self, name: &str) -> bool {
-        self.quick && name.ends_with("wgpu")
+        self.quick && name.contains("wgpu")
     }
 
     /// Makes a workspace of the archives, in which they stand in for the registry's copies.

@@ -16,6 +16,11 @@ use crate::process::{self, cargo, describe};
 use crate::torch;
 
 pub(crate) fn run(arguments: &[String]) -> Result<()> {
+    if arguments == ["candle"] {
+        return process::run(&mut Command::new(
+            process::root().join("benches/peers/candle/run.sh"),
+        ));
+    }
     let mut summary = Summary::default();
     let mut outcomes = Vec::new();
     let filters = arguments.split_first().filter(|(first, _)| *first == "torch").map(|all| all.1);

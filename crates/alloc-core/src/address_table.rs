@@ -15,6 +15,8 @@ use crate::{Block, lock};
 /// let allocator = Direct::new(millpond_backend_cpu::open()?);
 /// let address = TABLE.insert(allocator.allocate(&Request::new(100))?).expect("an address");
 /// assert_eq!(TABLE.with(address, |block| block.size()), Some(100));
+/// let offsets = [0, 99, 100].map(|offset| TABLE.find(address + offset, |_, at| at));
+/// assert_eq!(offsets, [Some(0), Some(99), None]);
 /// allocator.deallocate(TABLE.remove(address).expect("the block"))?;
 /// assert!(TABLE.remove(address).is_none());
 /// assert!(TABLE.insert(allocator.allocate(&Request::new(0))?).is_err());
@@ -46,6 +48,13 @@ impl AddressTable {
     /// Takes out the block that starts at `address`.
     pub fn remove(&self, address: u64) -> Option<Block> {
         lock(&self.0).remove(&address)
+    }
+
+    /// Lends out the block that `address` lies in, with its offset there, as [`with`](Self::with) does.
+    pub fn find<R>(&self, address: u64, use_block: impl FnOnce(&Block, u64) -> R) -> Option<R> {
+        let blocks = lock(&self.0);
+        let (start, block) = blocks.range(..=address).next_back()?;
+        (address - start < block.size()).then(|| use_block(block, address - start))
     }
 
     /// Lends out the block that starts at `address`. The table is locked meanwhile, so `use_block`

@@ -50,6 +50,10 @@ pub unsafe trait Backend: Any + Debug + Send + Sync {
     /// range has no mappings left, unless the device is lost.
     unsafe fn release(&self, region: Region);
 
+    /// Hears that a pool was trimmed, and has freed so many bytes of its bookkeeping. Memory that lies in
+    /// another allocator's cache should now go back to the system.
+    fn after_trim(&self, _heap_bytes: u64) {}
+
     /// The device's virtual memory, if it has any.
     fn paging(&self) -> Option<&dyn Paging> {
         None

@@ -279,7 +279,7 @@ unsafe impl Allocator for Direct {
     }
 
     fn trim(&self) -> Result<u64> {
-        self.collect(|_| true)
+        self.collect(|_| true).inspect(|_| self.backend.after_trim(0))
     }
 
     fn set_limit(&self, limit: Option<u64>) -> Result<()> {

@@ -29,5 +29,9 @@ macro_rules! elements {
 elements!(bool => Bool, f32 => F32, f64 => F64, [f32; 2] => C64, [f64; 2] => C128);
 elements!(u8 => U8, u16 => U16, u32 => U32, u64 => U64);
 elements!(i8 => I8, i16 => I16, i32 => I32, i64 => I64);
+#[cfg(target_pointer_width = "64")]
+elements!(usize => U64, isize => I64);
+#[cfg(target_pointer_width = "32")]
+elements!(usize => U32, isize => I32);
 #[cfg(feature = "half")]
 elements!(half::f16 => F16, half::bf16 => BF16);

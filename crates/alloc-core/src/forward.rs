@@ -21,6 +21,7 @@ macro_rules! forward_backend {
         $crate::forward_backend! { $device:
             fn free_bytes() -> $crate::Result<Option<u64>>;
             fn sharing() -> Option<&dyn $crate::Sharing>;
+            fn after_trim(heap_bytes: u64) -> ();
             fn create_stream() -> $crate::Result<$crate::Stream>;
             fn close_stream(stream: $crate::Stream) -> ();
             fn is_finished(stream: $crate::Stream) -> bool;

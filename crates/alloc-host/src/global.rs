@@ -3,8 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
-use std::ptr::{self, NonNull};
-use std::sync::OnceLock;
+use std::ptr;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{fmt, process, thread};
 
@@ -14,6 +14,7 @@ use millpond_alloc_pool::{Policy, Pool};
 
 use crate::by_pointer::{ByPointer, Contents};
 use crate::gate;
+use crate::pages::Pages;
 
 /// The largest size that kept page faults near their least under candle; see `benches/peers/host`.
 const DEFAULT_THRESHOLD: usize = 128 << 10;
@@ -21,11 +22,14 @@ const DEFAULT_THRESHOLD: usize = 128 << 10;
 /// Above the size of the address table's nodes, so that freeing one never consults the table.
 const MIN_THRESHOLD: usize = 4 << 10;
 
+/// Under a cap on addresses, the pool keeps this fraction of them idle at most, and takes no larger block.
+const ADDRESS_SHARE: u64 = 32;
+
 /// How long other threads wait for the setup. It may itself be waiting for one of them.
 const SETUP_WAIT: Duration = Duration::from_secs(1);
 
-/// A `#[global_allocator]` that serves large blocks from a best-fit pool, on huge pages where the
-/// system has them. Small blocks, and the pool's own bookkeeping, go to the allocator `S`.
+/// A `#[global_allocator]` that serves large blocks from a best-fit pool, on huge pages where
+/// they will be filled. Small blocks, and the pool's own bookkeeping, go to the allocator `S`.
 ///
 /// The pool is made at the first large request. It keeps idle pages up to a quarter of the
 /// machine's memory, and has no limit until you set one.
@@ -50,6 +54,8 @@ pub struct GlobalPool<S = System> {
     setup: fn(Pool) -> Result<Pool>,
     setup_began: OnceLock<Instant>,
     large: OnceLock<Result<ByPointer, String>>,
+    /// Larger blocks are left to `S`, unless the pool has a limit.
+    largest: OnceLock<u64>,
 }
 
 impl GlobalPool {
@@ -74,6 +80,7 @@ impl<S> GlobalPool<S> {
             setup: Ok,
             setup_began: OnceLock::new(),
             large: OnceLock::new(),
+            largest: OnceLock::new(),
         }
     }
 
@@ -142,9 +149,13 @@ impl<S> GlobalPool<S> {
 
     fn set_up(&self) {
         let (_mark, setup) = (Bookkeeping::begin(), self.setup);
-        let make = || ByPointer::new(gate::around(setup(gate::around(default_pool()?))?));
+        let make = || {
+            let (pool, largest) = default_pool()?;
+            self.largest.get_or_init(|| largest);
+            ByPointer::new(gate::around(setup(gate::around(pool))?))
+        };
         // What was thrown is leaked: its own drop could panic, and unwind out of `alloc`.
-        let made = panic::catch_unwind(make)
+        let made = panic::catch_unwind(AssertUnwindSafe(make))
             .map_err(std::mem::forget)
             .unwrap_or_else(|()| Err(Error::Invalid("its setup panicked".into())))
             .map_err(|why| format!("the global pool is off: {why}"));
@@ -154,7 +165,7 @@ impl<S> GlobalPool<S> {
         }
     }
 
-    /// Takes a block from the pool, or null if it has no room. `None` leaves the request to `S`.
+    /// Takes a block from the pool, or null if its limit forbids that. `None` leaves the request to `S`.
     #[inline]
     fn take(&self, layout: Layout, contents: Contents) -> Option<*mut u8> {
         if self.is_for_pool(layout.size()) { self.take_large(layout, contents) } else { None }
@@ -168,8 +179,42 @@ impl<S> GlobalPool<S> {
     #[inline(never)]
     fn take_large(&self, layout: Layout, contents: Contents) -> Option<*mut u8> {
         let large = self.large().ok()?;
-        let taken = guarded(|| large.allocate(layout, contents));
-        Some(taken.map_or(ptr::null_mut(), NonNull::as_ptr))
+        guarded(|| {
+            let size = layout.size() as u64;
+            if self.largest.get().is_some_and(|&most| size > most)
+                && large.pool.stats().limit.is_none()
+            {
+                return None;
+            }
+            match large.allocate(layout, contents) {
+                Ok(pointer) => Some(pointer.as_ptr()),
+                // Only the user's own bounds are a reason to fail what `S` might serve.
+                Err(why) => {
+                    let is_bounded =
+                        matches!(why, Error::Frozen) || large.pool.stats().limit.is_some();
+                    is_bounded.then_some(ptr::null_mut())
+                }
+            }
+        })
+    }
+
+    /// Whether the pool may be asked now, and has a limit.
+    fn is_bounded(&self) -> bool {
+        let large = self.possible_owner(usize::MAX).filter(|_| self.is_for_pool(usize::MAX));
+        large.is_some_and(|large| guarded(|| large.pool.stats().limit.is_some()))
+    }
+
+    /// Asks `S`, and asks again if the pool has idle memory to make room with.
+    #[inline]
+    fn ask_small(&self, ask: impl Fn(&S) -> *mut u8) -> *mut u8 {
+        let first = ask(&self.small);
+        if first.is_null() && self.make_room() { ask(&self.small) } else { first }
+    }
+
+    #[cold]
+    fn make_room(&self) -> bool {
+        let large = self.possible_owner(usize::MAX).filter(|_| self.is_for_pool(usize::MAX));
+        large.is_some_and(|large| guarded(|| large.pool.trim().is_ok_and(|bytes| bytes > 0)))
     }
 
     /// The pool, if a block of `size` bytes may be in it. Size alone cannot tell that it is, since
@@ -180,13 +225,14 @@ impl<S> GlobalPool<S> {
     }
 }
 
-fn default_pool() -> Result<Pool> {
-    let backend = millpond_backend_cpu::open()?;
-    let max_cached = match backend.facts().total {
-        u64::MAX => 1 << 30,
-        total => total / 4,
-    };
-    Pool::builder(&backend).policy(Policy::BestFit).max_cached(max_cached).build()
+/// The pool, and the largest block that suits it. The system is the judge of one that is larger than
+/// memory, and under a cap on addresses it can resize one without needing room for two.
+fn default_pool() -> Result<(Pool, u64)> {
+    let memory = millpond_backend_cpu::open()?.facts().total;
+    let addresses = Pages::address_limit().map_or(u64::MAX, |cap| cap / ADDRESS_SHARE);
+    let max_cached = if memory == u64::MAX { 1 << 30 } else { memory / 4 };
+    let builder = Pool::builder(Arc::new(Pages::for_heap())).policy(Policy::BestFit);
+    Ok((builder.max_cached(max_cached.min(addresses)).build()?, memory.min(addresses)))
 }
 
 /// Works inside the gate. A global allocator must not unwind, so a panic ends the process.
@@ -203,13 +249,14 @@ unsafe impl<S: GlobalAlloc> GlobalAlloc for GlobalPool<S> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise is passed on.
-        self.take(layout, Contents::Any).unwrap_or_else(|| unsafe { self.small.alloc(layout) })
+        let small = || self.ask_small(|small| unsafe { small.alloc(layout) });
+        self.take(layout, Contents::Any).unwrap_or_else(small)
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise is passed on.
-        let small = || unsafe { self.small.alloc_zeroed(layout) };
+        let small = || self.ask_small(|small| unsafe { small.alloc_zeroed(layout) });
         self.take(layout, Contents::Zeros).unwrap_or_else(small)
     }
 
@@ -222,32 +269,47 @@ unsafe impl<S: GlobalAlloc> GlobalAlloc for GlobalPool<S> {
         }
     }
 
-    #[inline]
     unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        let large = self.possible_owner(layout.size());
-        let resized = large.and_then(|large| guarded(|| large.resize(pointer, size)));
-        let may_stay = size >= self.threshold;
-        match resized {
-            Some(true) if may_stay => return pointer,
-            None if !self.is_for_pool(size) || self.large().is_err() => {
-                // SAFETY: the block is ours and not the pool's, so `S` made it, with this layout.
-                return unsafe { self.small.realloc(pointer, layout, size) };
-            }
-            _ => {}
-        }
         // SAFETY: the caller promises that `size` is not zero, and makes a valid layout.
-        let moved = unsafe { self.alloc(Layout::from_size_align_unchecked(size, layout.align())) };
-        if moved.is_null() {
-            // At the limit, a block that shrinks had better stay too large than fail.
-            let stays = resized.is_some() && may_stay && size <= layout.size();
-            return if stays { pointer } else { moved };
-        }
-        // SAFETY: both blocks are live and hold that many bytes, and the old one is ours to free.
+        let new = unsafe { Layout::from_size_align_unchecked(size, layout.align()) };
+        let kept = layout.size().min(size);
+        let large = self.possible_owner(layout.size());
+        let resized =
+            large.and_then(|large| Some((large, guarded(|| large.resize(pointer, size))?)));
+        let Some((large, suits)) = resized else {
+            // SAFETY: the block is ours and not the pool's, so `S` made it, with this layout.
+            return unsafe {
+                // One that `S` serves though it is large stays there, where it may move with no copy.
+                let is_new = layout.size() < self.threshold || self.is_bounded();
+                match is_new.then(|| self.take(new, Contents::Moved)).flatten() {
+                    None => self.ask_small(|small| small.realloc(pointer, layout, size)),
+                    Some(moved) if moved.is_null() => moved,
+                    Some(moved) => {
+                        ptr::copy_nonoverlapping(pointer, moved, kept);
+                        self.small.dealloc(pointer, layout);
+                        moved
+                    }
+                }
+            };
+        };
+        let may_stay = size >= self.threshold;
+        // SAFETY: both blocks are live and ours. The old one's bytes past `kept` are given up.
         unsafe {
-            ptr::copy_nonoverlapping(pointer, moved, layout.size().min(size));
-            self.dealloc(pointer, layout);
+            if !(suits && may_stay) {
+                let small = || self.ask_small(|small| small.alloc(new));
+                let moved = self.take(new, Contents::Moved).unwrap_or_else(small);
+                if !moved.is_null() && guarded(|| large.relocate(pointer, moved, kept)) {
+                    return moved;
+                } else if !may_stay || size > layout.size() {
+                    return ptr::null_mut();
+                }
+            }
+            // At the limit, too, a block that shrinks had better stay too large than fail.
+            if size < layout.size() {
+                guarded(|| large.cut(pointer, size));
+            }
         }
-        moved
+        pointer
     }
 }
 

@@ -38,7 +38,7 @@ impl InPool {
     fn take(&self, layout: Layout, contents: Contents) -> Allocation {
         let pointer = match layout.size() {
             0 => NonNull::new(ptr::without_provenance_mut(layout.align())),
-            _ => self.0.allocate(layout, contents),
+            _ => self.0.allocate(layout, contents).ok(),
         };
         Ok(NonNull::slice_from_raw_parts(pointer.ok_or(AllocError)?, layout.size()))
     }
@@ -52,17 +52,17 @@ impl InPool {
         if may_stay && self.0.resize(pointer.as_ptr(), new.size()) == Some(true) {
             return Ok(in_place);
         }
-        let moved = match self.take(new, Contents::Any) {
+        let moved = match self.take(new, Contents::Moved) {
             // At the limit, a block that shrinks had better stay too large than fail.
             Err(_) if may_stay && new.size() <= old.size() => return Ok(in_place),
             moved => moved?,
         };
         // SAFETY: both blocks are live and hold that many bytes, and the old one is ours to free.
-        unsafe {
-            pointer.copy_to_nonoverlapping(moved.cast(), old.size().min(new.size()));
-            self.deallocate(pointer, old);
-        }
-        Ok(moved)
+        let is_moved = old.size() == 0
+            || unsafe {
+                self.0.relocate(pointer.as_ptr(), moved.cast().as_ptr(), old.size().min(new.size()))
+            };
+        if is_moved { Ok(moved) } else { Err(AllocError) }
     }
 }
 

@@ -22,6 +22,7 @@ mod gate;
 mod global;
 #[cfg(feature = "allocator-api2")]
 mod in_pool;
+mod pages;
 
 pub use global::GlobalPool;
 #[cfg(feature = "allocator-api2")]

@@ -156,7 +156,7 @@ fn at_the_limit_growth_fails_and_loses_nothing_while_shrinking_succeeds() {
 fn the_cache_is_bounded_and_trim_empties_it() -> Result<()> {
     let heap = GlobalPool::new();
     drop(Buffer::new(&heap, 8 * MIB));
-    let total = heap.with_pool(|pool| pool.backend().facts().total)?;
+    let total = millpond_backend_cpu::open()?.facts().total;
     assert_eq!(heap.stats()?.max_cached, Some(total / 4));
     assert_eq!(heap.trim()?, 8 << 20);
     assert_eq!(heap.stats()?.reserved, 0);

@@ -7,6 +7,12 @@ use millpond_alloc_core::{Block, Counters, Error, Label, Owner, Region, Request,
 
 use crate::piece::{Piece, RegionIndex, Slot};
 
+/// What a header takes of the heap, at least.
+pub(crate) const HEADER_BYTES: usize = 64;
+
+/// A trim leaves so many cached headers and records, so that ordinary jobs' hits never need the heap.
+pub(crate) const SPARE_RECORDS: usize = 4096;
+
 /// A block's token is its slot, and these flags for the rare blocks that need more at their free.
 pub(crate) mod flag {
     pub(super) const LABELLED: u64 = 1 << 32;
@@ -129,6 +135,14 @@ impl Blocks {
             None => self.grow_headers(block),
         }
         self.headers_len += 1;
+    }
+
+    /// Takes out the cached headers that a trim frees.
+    pub(crate) fn take_headers(&mut self) -> Vec<Option<Block>> {
+        let excess = self.headers.split_off(self.headers.len().min(SPARE_RECORDS));
+        self.headers.shrink_to(SPARE_RECORDS);
+        self.headers_len = self.headers_len.min(SPARE_RECORDS);
+        excess
     }
 
     #[cold]

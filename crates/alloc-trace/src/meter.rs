@@ -151,6 +151,7 @@ unsafe impl Backend for Meter {
     forward_backend! { device:
         fn free_bytes() -> Result<Option<u64>>;
         fn sharing() -> Option<&dyn Sharing>;
+        fn after_trim(heap_bytes: u64) -> ();
         fn create_stream() -> Result<Stream>;
         fn close_stream(stream: Stream) -> ();
         fn is_finished(stream: Stream) -> bool;
@@ -167,6 +168,10 @@ unsafe impl Paging for Meter {
 
     fn is_anonymous(&self) -> bool {
         self.device.paging().is_some_and(Paging::is_anonymous)
+    }
+
+    fn range_size(&self) -> u64 {
+        self.device.paging().map_or(0, Paging::range_size)
     }
 
     fn pausing(&self) -> Option<&dyn Pausing> {

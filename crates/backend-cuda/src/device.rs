@@ -17,6 +17,7 @@ use crate::driver::{Driver, call, code, describe};
 use crate::mappings::{Change, Changes};
 use crate::paging::Pages;
 use crate::pinned::locked;
+use crate::staging::Staging;
 use crate::streams::{Streams, Work};
 
 /// What `cuMemAlloc` gives, and so what kernels and cuBLAS expect.
@@ -35,6 +36,7 @@ pub struct Cuda {
     pub(crate) streams: Arc<Streams>,
     pub(crate) pages: Option<Pages>,
     pub(crate) changes: Arc<Changes>,
+    staging: Staging,
     pinned: Arc<Pinned>,
 }
 
@@ -111,7 +113,8 @@ impl Cuda {
         facts.total = total as u64;
         facts.max_region = MAX_REGION;
         facts.reuse = Reuse::SameStream;
-        Ok(Arc::new(Self { facts, streams, pages, changes, pinned }))
+        let staging = Staging::new(streams.clone());
+        Ok(Arc::new(Self { facts, streams, pages, changes, staging, pinned }))
     }
 
     /// The CUDA device that `backend` is, or [`Error::Invalid`].
@@ -212,6 +215,10 @@ unsafe impl Backend for Cuda {
 
     unsafe fn write(&self, to: Location<'_>, bytes: &[u8], stream: Stream) -> Result<()> {
         let (from, to, len) = (bytes.as_ptr().cast(), address(to)?, bytes.len());
+        // SAFETY: the caller's promise is passed on.
+        if unsafe { self.staging.upload(to, bytes, stream) }? {
+            return Ok(());
+        }
         // SAFETY: the caller vouches for the target. The copy is waited for, because the driver
         // reads `bytes` late if they happen to be pinned.
         let copy = |native| unsafe { call!(cuMemcpyHtoDAsync_v2(to, from, len, native)) };

@@ -118,6 +118,7 @@ table! {
     }
     // Memory can be served without these, and only newer drivers have the last two.
     {
+        cuDevicePrimaryCtxGetState(c_int, *mut u32, *mut c_int);
         cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
         cuCtxEnablePeerAccess(CUcontext, u32);
         cuMemExportToShareableHandle(*mut c_int, u64, u32, u64);

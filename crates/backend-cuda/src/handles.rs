@@ -7,9 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use cudarc::driver::sys::CUstream;
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{Error, Result, Stream};
 
 pub use crate::captures::Announced;
+use crate::driver::call;
 pub use crate::mappings::{Change, Changes};
 use crate::native::{Key, LEGACY, Native, Need, PER_THREAD};
 use crate::streams::Streams;
@@ -41,8 +43,21 @@ pub fn plain_pinned(device: &Cuda, changes: Arc<Changes>) -> Arc<Pinned> {
 }
 
 /// Lets work on `peer` reach the pages of `device`. Whole regions follow the context's own setting.
-pub fn open_pages(device: &Cuda, peer: &Cuda) -> Result<()> {
-    device.open_pages(peer)
+pub fn open_pages(device: &Cuda, peer: i32) -> Result<()> {
+    device.pages.as_ref().map_or(Ok(()), |pages| pages.open_to(peer))
+}
+
+/// Those of these peers that have a primary context.
+pub fn active_peers(device: &Cuda) -> Result<Vec<i32>> {
+    let peers = device.pages.as_ref().map(|pages| lock(&pages.mappings).peers.clone());
+    let mut active = Vec::new();
+    for peer in peers.unwrap_or_default() {
+        let (mut flags, mut is_active) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { call!(cuDevicePrimaryCtxGetState(peer, &mut flags, &mut is_active)) }?;
+        active.extend((is_active != 0).then_some(peer));
+    }
+    Ok(active)
 }
 
 /// The number that `device` has for a stream of `peer`, whether or not that may reach its pages.

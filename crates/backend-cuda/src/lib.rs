@@ -42,6 +42,7 @@ mod raw;
 mod sharing;
 mod slices;
 mod span;
+mod staging;
 mod streams;
 mod threads;
 mod timeline;

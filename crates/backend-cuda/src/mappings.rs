@@ -15,7 +15,7 @@ pub(crate) struct Mappings {
     pub(crate) peers: Vec<i32>,
     by_address: BTreeMap<u64, Handle>,
     /// The sizes of those of other processes' memory, which is no change to ours.
-    imported: BTreeMap<u64, u64>,
+    pub(crate) imported: BTreeMap<u64, u64>,
     /// Each handle's first address, and how many it has.
     homes: HashMap<u64, (u64, u32)>,
 }
@@ -30,10 +30,6 @@ impl Mappings {
         }
     }
 
-    pub(crate) fn add_imported(&mut self, address: u64, size: u64) {
-        self.imported.insert(address, size);
-    }
-
     pub(crate) fn remove(&mut self, address: u64, changes: &Changes) {
         self.imported.remove(&address);
         let Some(handle) = self.by_address.remove(&address) else { return };
@@ -44,10 +40,9 @@ impl Mappings {
         }
     }
 
-    /// The start and size of each.
+    /// The start and size of each of our own.
     pub(crate) fn all(&self) -> impl Iterator<Item = (u64, u64)> {
-        let imported = self.imported.iter().map(|(&address, &size)| (address, size));
-        self.by_address.iter().map(|(&address, handle)| (address, handle.size)).chain(imported)
+        self.by_address.iter().map(|(&address, handle)| (address, handle.size))
     }
 
     /// How far into the first of them these bytes start, and our own handles behind them.

@@ -119,9 +119,14 @@ impl Pages {
     /// Opens every mapping, present and future, to `peer`.
     pub(crate) fn open_to(&self, peer: i32) -> Result<()> {
         let (_entered, mut mappings) = (self.streams.context.enter()?, lock(&self.mappings));
-        if !mappings.peers.contains(&peer) {
+        if peer != self.place().id && !mappings.peers.contains(&peer) {
             // SAFETY: each is one whole mapping, and stays while we hold the lock.
             mappings.all().try_for_each(|(start, len)| unsafe { grant(start, len, [peer]) })?;
+            // SAFETY: as above.
+            mappings
+                .imported
+                .iter()
+                .for_each(|(&start, &len)| unsafe { try_to_grant(start, len, peer) });
             mappings.peers.push(peer);
         }
         Ok(())
@@ -181,7 +186,7 @@ impl Pages {
         let code = unsafe { code!(cuMemMap(start, handle.size as usize, 0, handle.id, 0)) };
         check_pages("cuMemMap", handle.size, code)?;
         match is_imported {
-            true => mappings.add_imported(start, handle.size),
+            true => _ = mappings.imported.insert(start, handle.size),
             false => mappings.add(start, handle, &self.changes),
         }
         Ok(())
@@ -191,9 +196,16 @@ impl Pages {
     /// As for [`Paging::set_access`].
     pub(crate) unsafe fn open_at(&self, start: u64, len: u64) -> Result<()> {
         let (_entered, mappings) = (self.streams.context.enter()?, lock(&self.mappings));
-        let devices = std::iter::once(self.place().id).chain(mappings.peers.iter().copied());
+        let (own, peers) = (self.place().id, mappings.peers.iter().copied());
         // SAFETY: the caller says that all of it is mapped.
-        unsafe { grant(start, len, devices) }
+        unsafe {
+            if mappings.imported.contains_key(&start) {
+                grant(start, len, [own])
+                    .map(|()| peers.for_each(|peer| try_to_grant(start, len, peer)))
+            } else {
+                grant(start, len, std::iter::once(own).chain(peers))
+            }
+        }
     }
 
     /// # Safety
@@ -296,6 +308,15 @@ unsafe fn grant(start: u64, len: u64, devices: impl IntoIterator<Item = i32>) ->
     // SAFETY: the caller vouches for the bytes, and the count is that of the descriptions.
     let code = unsafe { code!(cuMemSetAccess(start, len as usize, all.as_ptr(), all.len())) };
     check_pages("cuMemSetAccess", len, code)
+}
+
+/// An import may lie on a third device, which this peer cannot reach.
+///
+/// # Safety
+/// As for [`grant`].
+unsafe fn try_to_grant(start: u64, len: u64, peer: i32) {
+    // SAFETY: the caller's promise is passed on.
+    let _ = unsafe { grant(start, len, [peer]) };
 }
 
 /// As [`check_room`], for a call that takes pages or page tables. Under WSL2, a full device

@@ -69,12 +69,7 @@ impl Cuda {
             code => check("cuCtxEnablePeerAccess", code)?,
         }
         drop(entered);
-        self.open_pages(peer)
-    }
-
-    pub(crate) fn open_pages(&self, peer: &Self) -> Result<()> {
-        let device = peer.context().cu_device();
-        self.pages.as_ref().map_or(Ok(()), |pages| pages.open_to(device))?;
+        crate::handles::open_pages(self, theirs)?;
         self.guest_stream(peer, Stream::DEFAULT);
         Ok(())
     }

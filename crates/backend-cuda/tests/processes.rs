@@ -21,8 +21,7 @@ fn open(kind: &str) -> Result<(Device, Pool)> {
         "cuda" => Device::new(Cuda::open(0)?),
         _ => Device::new(std::sync::Arc::new(cpu::Mapped::new().with_capacity(64 << 30))),
     };
-    let pool =
-        if kind == "cuda" { device.default_pool()?.clone() } else { device.shareable_pool()? };
+    let pool = if kind == "cuda" { device.tag("sent")? } else { device.shareable_pool()? };
     Ok((device, pool))
 }
 
@@ -276,6 +275,32 @@ fn either_side_may_be_killed_at_any_moment() -> Outcome {
 }
 
 #[test]
+fn no_drop_waits_for_an_import_or_twice_for_an_exporter_that_has_stopped() -> Outcome {
+    on(&["cpu"], |_, device, _| {
+        let mut other = Other::spawn(device)?;
+        let (handle, id) = (other.ask("export 100")?, other.0.id() as i32);
+        let import = || Storage::import(device, &handle, DType::U8);
+        let mut all = (0..3000).map(|_| import()).collect::<Result<Vec<_>>>()?;
+        // SAFETY: it is our own child.
+        let signal = |number| assert_eq!(unsafe { libc::kill(id, number) }, 0);
+        signal(libc::SIGSTOP);
+        all.truncate(2500);
+        std::thread::scope(|scope| {
+            let waiting = scope.spawn(import);
+            let parts = [(); 5].map(|()| all.split_off(all.len() - 500));
+            parts
+                .map(|part| scope.spawn(|| drop(part)))
+                .into_iter()
+                .for_each(|thread| thread.join().unwrap());
+            signal(libc::SIGCONT);
+            assert!(holds(&waiting.join().unwrap()?, 5)?);
+            Outcome::Ok(())
+        })?;
+        other.end()
+    })
+}
+
+#[test]
 fn ten_thousand_hand_overs_leak_no_descriptor() -> Outcome {
     on(BOTH, |_, device, pool| {
         let (mut other, mut before) = (Other::spawn(device)?, None);
@@ -371,6 +396,8 @@ fn shared_bytes_are_never_behind_a_slice() -> Outcome {
             assert!(copy.export().is_err_and(|why| why.to_string().contains("shareable pool")));
         }
         assert!(imported.export().is_err());
+        let tensor = filled(pool, 100, 2)?.into_dlpack(&[100], Stream::DEFAULT)?;
+        assert!(Storage::from_dlpack(tensor, device, Stream::DEFAULT)?.as_slice::<u8>().is_err());
         assert!(HostBuffer::<u8>::from_storage(ours).is_err());
         assert!(HostBuffer::<u8>::from_storage(imported).is_err());
         Ok(())

@@ -28,6 +28,20 @@ impl Vulkan {
         Ok(Instance::new(None)?.devices()?.len())
     }
 
+    /// Each one's PCI vendor and `VkDriverId`, in the order of their indexes.
+    #[doc(hidden)]
+    pub fn vendors() -> Result<Vec<(u32, i32)>> {
+        let instance = Instance::new(None)?;
+        let ask = |(physical, _)| {
+            let mut driver = vk::PhysicalDeviceDriverProperties::default();
+            let mut all = vk::PhysicalDeviceProperties2::default().push_next(&mut driver);
+            // SAFETY: a query of a live instance's own device, of Vulkan 1.2.
+            unsafe { instance.raw.get_physical_device_properties2(physical, &mut all) };
+            (all.properties.vendor_id, driver.driver_id.as_raw())
+        };
+        Ok(instance.devices()?.into_iter().map(ask).collect())
+    }
+
     /// Opens a device with the default settings: see [`Builder::open`].
     pub fn open(index: usize) -> Result<Arc<Self>> {
         Self::builder().open(index)

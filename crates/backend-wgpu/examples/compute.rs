@@ -3,8 +3,14 @@
 
 use std::error::Error;
 
-use millpond::wgpu::{Wgpu, WgpuStorage, wgpu};
+use crate::api::{Wgpu, WgpuStorage, wgpu};
+#[cfg(not(wgpu30))]
+use millpond::wgpu as api;
+#[cfg(wgpu30)]
+use millpond::wgpu30 as api;
 use millpond::{DType, Device, Storage};
+
+const KIND: &str = if cfg!(wgpu30) { "wgpu30" } else { "wgpu" };
 
 const LEN: usize = 10_001;
 const STEPS: usize = 300;
@@ -23,7 +29,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
 }";
 
 fn main() -> Result<(), Box<dyn Error>> {
-    run(&Device::open("wgpu")?)
+    run(&Device::open(KIND)?)
 }
 
 fn run(device: &Device) -> Result<(), Box<dyn Error>> {

@@ -9,7 +9,7 @@ use millpond_alloc_core::{
 use wgpu::{BufferUsages, DeviceType};
 
 use crate::Encoder;
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, KIND};
 use crate::timeline::Timeline;
 use crate::transfer::{At, Transfers};
 
@@ -18,6 +18,11 @@ pub(crate) const USAGE: BufferUsages = BufferUsages::STORAGE
     .union(BufferUsages::UNIFORM)
     .union(BufferUsages::COPY_SRC)
     .union(BufferUsages::COPY_DST);
+
+/// A buffer that would take the device past this share of its budget is an error. That leaves room
+/// for staging and for the driver, which lose the device if they run out. wgpu never gives it up first.
+const THRESHOLDS: wgpu::MemoryBudgetThresholds =
+    wgpu::MemoryBudgetThresholds { for_resource_creation: Some(97), for_device_loss: None };
 
 /// The back end of a wgpu device. Each region is one buffer.
 #[derive(Debug)]
@@ -32,6 +37,11 @@ impl Wgpu {
     /// How many adapters this machine has.
     pub fn count() -> Result<usize> {
         Ok(adapters().len())
+    }
+
+    /// What each adapter is, in the order of their indexes.
+    pub fn adapters() -> Vec<wgpu::AdapterInfo> {
+        adapters().iter().map(wgpu::Adapter::get_info).collect()
     }
 
     /// Opens an adapter with its own limits and all its stable features. Discrete GPUs are numbered
@@ -54,14 +64,14 @@ impl Wgpu {
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         }))
-        .map_err(|error| Error::Device(format!("cannot open wgpu:{index}: {error}")))?;
-        Self::new(format!("wgpu:{index}"), device, queue)
+        .map_err(|error| Error::Device(format!("cannot open {KIND}:{index}: {error}")))?;
+        Self::new(format!("{KIND}:{index}"), device, queue)
     }
 
     /// Uses your device and its queue, within the limits that you asked for. Your error handler
     /// and device-lost callback stay as they are.
     pub fn adopt(device: wgpu::Device, queue: wgpu::Queue) -> Result<Arc<Self>> {
-        Self::new("wgpu".into(), device, queue)
+        Self::new(KIND.into(), device, queue)
     }
 
     /// `backend` as this type, or [`Error::Invalid`] if it is another kind of device.
@@ -206,7 +216,8 @@ fn adapters() -> Vec<wgpu::Adapter> {
     if wgpu::Instance::enabled_backend_features().is_empty() {
         return Vec::new();
     }
-    let descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
+    descriptor.memory_budget_thresholds = THRESHOLDS;
     let backends = descriptor.backends;
     let mut all = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
     all.sort_by_key(|adapter| match adapter.get_info().device_type {
@@ -221,10 +232,10 @@ fn adapters() -> Vec<wgpu::Adapter> {
 fn missing(index: usize, count: usize) -> Error {
     Error::Unavailable(match count {
         0 => format!(
-            "cannot open wgpu:{index}: no Vulkan, Metal or Direct3D 12 adapter was found; install \
+            "cannot open {KIND}:{index}: no Vulkan, Metal or Direct3D 12 adapter was found; install \
              your GPU's driver and the Vulkan loader (on Debian, libvulkan1 and \
              mesa-vulkan-drivers, which also has a software device)"
         ),
-        _ => format!("there is no wgpu:{index}; the last adapter is wgpu:{}", count - 1),
+        _ => format!("there is no {KIND}:{index}; the last adapter is {KIND}:{}", count - 1),
     })
 }

@@ -9,6 +9,7 @@ use millpond_alloc_core::{Error, Result, Span, Stream};
 use wgpu::BufferUsages;
 
 use crate::Wgpu;
+use crate::gpu::Submission;
 use crate::timeline::Timeline;
 use crate::transfer::At;
 
@@ -37,7 +38,7 @@ struct Staging {
     buffer: wgpu::Buffer,
     /// Bytes before the wanted ones.
     lead: usize,
-    submission: Option<u64>,
+    submission: Option<Submission>,
 }
 
 impl Readback {
@@ -79,7 +80,7 @@ impl Readback {
     /// The poll that finds the copy finished also maps the buffer, or fails to. The callback is of
     /// no use: one of the user's that runs before it may panic, or be the one that is waiting here.
     fn is_ready(&self, timeout: Option<Duration>) -> Result<bool> {
-        match self.staging.as_ref().map(|staging| staging.submission) {
+        match self.staging.as_ref().map(|staging| &staging.submission) {
             None => Ok(true),
             Some(None) => self.timeline.gpu.poll().map(|()| true),
             Some(Some(index)) => self.timeline.gpu.wait(index, timeout),

@@ -5,13 +5,13 @@
 //! queued behind the one that is waiting, or be lost to one that panics.
 
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex};
 
 use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{Error, Fence, Result, Stream};
 
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, Submission};
 
 /// The most staging that queued transfers may hold. Calls that are under way, on other threads or
 /// around a callback, are not waited for, and may each pass it by one piece.
@@ -44,7 +44,7 @@ struct State {
 #[derive(Debug)]
 struct Flight {
     /// What wgpu calls it, or a later one.
-    index: u64,
+    index: Option<Submission>,
     staging: u64,
     encoder: Option<Stream>,
 }
@@ -121,25 +121,22 @@ impl Timeline {
         &self,
         commands: Option<wgpu::CommandBuffer>,
         encoder: Option<Stream>,
-    ) -> Result<Option<u64>> {
+    ) -> Result<Option<Submission>> {
         let mut state = lock(&self.state);
         state.begun += 1;
         let (number, staging) = (state.begun, std::mem::take(&mut state.unsubmitted));
         drop(state);
 
-        // A user's callback may panic after the commands have gone, and they must still be counted.
-        let submit = AssertUnwindSafe(|| self.gpu.queue.submit(commands));
-        let submitted = self.gpu.catching(0, || catch_unwind(submit).err());
-        let index = self.gpu.when_done(|| ());
+        let (index, submitted) = self.gpu.submit(commands);
         let mut state = lock(&self.state);
-        state.in_flight.insert(number, Flight { index: index.unwrap_or(0), staging, encoder });
+        state.in_flight.insert(number, Flight { index: index.clone(), staging, encoder });
         state.encoders.extend(encoder.map(|stream| (stream, Some(number))));
         if index.is_none() {
             state.finish(number);
         }
         drop(state);
         let shared = Arc::clone(&self.state);
-        self.gpu.when_done(move || lock(&shared).finish(number));
+        self.gpu.queue.on_submitted_work_done(move || lock(&shared).finish(number));
         submitted?.map_or(Ok(index), |panic| resume_unwind(panic))
     }
 
@@ -175,7 +172,7 @@ impl Timeline {
             drop(state);
             match oldest {
                 Some(number) => self.wait_for(number)?,
-                None => drop(self.submit(None, None)?),
+                None => _ = self.submit(None, None)?,
             }
         }
     }
@@ -193,7 +190,7 @@ impl Timeline {
         match self.progress(fence) {
             Progress::Finished => return self.gpu.alive().map(|()| true),
             Progress::Recording => return Ok(false),
-            Progress::Unsubmitted => drop(self.submit(None, None)?),
+            Progress::Unsubmitted => _ = self.submit(None, None)?,
             Progress::InFlight(_) => {}
         }
         self.gpu.poll()?;
@@ -205,16 +202,17 @@ impl Timeline {
             match self.progress(fence) {
                 Progress::Finished => return self.gpu.alive(),
                 Progress::Recording => return Err(Error::Recording(fence.stream())),
-                Progress::Unsubmitted => drop(self.submit(None, None)?),
+                Progress::Unsubmitted => _ = self.submit(None, None)?,
                 Progress::InFlight(number) => self.wait_for(number)?,
             }
         }
     }
 
     fn wait_for(&self, number: u64) -> Result<()> {
-        let index = lock(&self.state).in_flight.get(&number).map(|flight| flight.index);
+        let index =
+            lock(&self.state).in_flight.get(&number).and_then(|flight| flight.index.clone());
         if let Some(index) = index
-            && self.gpu.wait(index, None)?
+            && self.gpu.wait(&index, None)?
         {
             lock(&self.state).finish(number);
         }

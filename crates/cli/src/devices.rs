@@ -18,6 +18,7 @@ pub(crate) struct Args {
 #[derive(Debug, Serialize)]
 struct Entry {
     device: String,
+    aliases: Vec<String>,
     description: String,
     default_pool: String,
     paging: String,
@@ -43,6 +44,7 @@ impl Entry {
         let stats = pool.stats();
         Ok(Self {
             device: facts.name.clone(),
+            aliases: device.aliases(),
             description: facts.description.clone(),
             default_pool: Policy::default_for(facts).to_string(),
             paging: stats.paging.to_string(),
@@ -52,6 +54,11 @@ impl Entry {
             alignment: facts.alignment,
             page_size: device.paging().map(|paging| paging.page_size()),
         })
+    }
+
+    fn other_names(&self) -> Option<String> {
+        (!self.aliases.is_empty())
+            .then(|| format!("{} serves {}", self.device, self.aliases.join(" and ")))
     }
 
     fn note(&self) -> Option<String> {
@@ -69,7 +76,7 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
         if args.json {
             output::print(serde_json::to_string(&entry)?)?;
         }
-        notes.extend(entry.note());
+        notes.extend(entry.note().into_iter().chain(entry.other_names()));
         let sizes = [entry.total, entry.free, Some(entry.alignment), entry.page_size]
             .map(|size| size.map_or("-".to_owned(), |size| Bytes(size).to_string()));
         table.push(

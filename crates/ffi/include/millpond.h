@@ -225,7 +225,8 @@ millpond_status millpond_end_step(int device);
  * After its free, the block is not reused until every importer has freed it or has died. The handle
  * is then stale, unless `outlasts_free` was set: each such call keeps it good for one more import.
  * An importer can reach all of the driver's handles that the block lies in, and so other blocks of its
- * pool, unless it is from the tag "shareable". A pool cannot pause while a block of it is imported. */
+ * pool, unless it is from the tag "shareable". A pool cannot pause while a block of it is imported,
+ * or is kept for an import. */
 millpond_status millpond_export(void *pointer, millpond_stream stream, int outlasts_free,
                                 char handle[MILLPOND_HANDLE_SIZE]);
 

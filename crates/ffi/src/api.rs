@@ -155,8 +155,7 @@ extern "C" fn millpond_enable_peer_access(device: c_int, peer: c_int) -> Status 
         if !usize::try_from(peer).is_ok_and(|peer| Cuda::count().is_ok_and(|count| peer < count)) {
             return Err(Error::Unavailable(format!("there is no cuda:{peer}")));
         }
-        let (gpu, peer) = (Gpu::open(device)?, Gpu::open(peer)?);
-        if gpu.device == peer.device { Ok(()) } else { handles::open_pages(gpu.cuda, peer.cuda) }
+        handles::open_pages(Gpu::open(device)?.cuda, peer)
     })
 }
 

@@ -237,6 +237,11 @@ impl Gpu {
     /// # Safety
     /// As for `Allocator::pause`.
     pub(crate) unsafe fn pause(&self, keep: bool) -> Result<()> {
+        // A pause waits for the devices whose streams it knows. A peer is opened only now, since that
+        // makes a context, and only if the program has one there.
+        for peer in handles::active_peers(self.cuda)? {
+            handles::guest_stream(self.cuda, Self::open(peer)?.cuda, Stream::DEFAULT);
+        }
         let pinned = || Self::open(self.key | PINNED).map(|host| Keep::contents_in(&host.pool));
         // SAFETY: the caller's promise is passed on.
         unsafe { self.pool.pause(if keep { pinned()? } else { Keep::Nothing }) }

@@ -4,8 +4,8 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use millpond::Error;
 use millpond::host::GlobalPool;
+use millpond::{Error, Pool};
 
 use crate::api::answer;
 use crate::status::{Status, report};
@@ -13,7 +13,11 @@ use crate::status::{Status, report};
 /// The alignment, and the room before each block in which its layout is kept.
 const HEADER: usize = 64;
 
-static HEAP: GlobalPool = GlobalPool::new();
+/// Its blocks are tensors, which are filled, so it has the CPU's own back end, all on huge pages.
+static HEAP: GlobalPool = GlobalPool::new().setup(|heap| {
+    let pool = Pool::builder(millpond::cpu::open()?).build()?;
+    pool.set_max_cached(heap.stats().max_cached).map(|()| pool)
+});
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn millpond_host_alloc(size: usize, pointer: *mut *mut c_void) -> Status {

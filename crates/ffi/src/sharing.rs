@@ -81,11 +81,8 @@ pub(crate) fn free(pointer: *mut c_void) -> Result<()> {
     }
 }
 
-fn handle_of(export: &Export, outlasts_free: bool) -> String {
-    if outlasts_free {
-        export.expect_import();
-    }
-    export.handle().into()
+fn handle_of(export: &Export, outlasts_free: bool) -> Result<String> {
+    outlasts_free.then(|| export.expect_import()).transpose().map(|_| export.handle().into())
 }
 
 fn export(pointer: *mut c_void, stream: Handle, outlasts_free: bool) -> Result<String> {
@@ -95,7 +92,7 @@ fn export(pointer: *mut c_void, stream: Handle, outlasts_free: bool) -> Result<S
             let new =
                 || unsafe { Export::new(&Span::new(&**block.allocator(), block), block.clone()) };
             let one = export.take().map_or_else(new, Ok)?;
-            return Ok(handle_of(export.insert(one), outlasts_free));
+            return handle_of(export.insert(one), outlasts_free);
         }
         Some(Other::Imported { .. }) => {
             let why = "an imported block cannot be exported; pass its handle on, or copy it";
@@ -118,7 +115,7 @@ fn export(pointer: *mut c_void, stream: Handle, outlasts_free: bool) -> Result<S
             }
         };
         gpu.pool.mark_used(block, stream.id())?;
-        export.follow(&span).map(|()| handle_of(export, outlasts_free))
+        export.follow(&span).and_then(|()| handle_of(export, outlasts_free))
     })
 }
 

@@ -13,7 +13,10 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytemuck::Pod;
 use millpond_alloc_core::{Backend, DType, Element, Error, Fence, Result};
@@ -56,7 +59,7 @@ pub trait CudaStorage: AnyBuffer {
         Cuda::of(&*device)?;
         // SAFETY: writing the pinned bytes takes the only handle and a new span, which waits.
         let end = unsafe { copy_async(&pinned.span()?, &mut self.span_mut()?, stream) }?;
-        Ok(Transfer { pinned, device, end })
+        Ok(Transfer { pinned: Some(pinned), device, end })
     }
 
     /// Starts to copy its elements into `pinned`, on `stream`. On an error `pinned` is dropped.
@@ -66,7 +69,7 @@ pub trait CudaStorage: AnyBuffer {
         Cuda::of(&*device)?;
         // SAFETY: we own the only handle, so no slice of it is left, and a new one waits.
         let end = unsafe { copy_async(&self.span()?, &mut pinned.span_mut()?, stream) }?;
-        Ok(Transfer { pinned, device, end })
+        Ok(Transfer { pinned: Some(pinned), device, end })
     }
 }
 
@@ -74,9 +77,12 @@ impl<B: AnyBuffer + ?Sized> CudaStorage for B {}
 
 /// A copy to or from pinned storage, which it owns. Dropping or forgetting it is harmless: the
 /// pinned block is not reused before the copy ends.
+///
+/// It is a future too. No thread is started to wake its task, so each poll naps briefly and wakes that.
 #[derive(Debug)]
 pub struct Transfer {
-    pinned: Storage,
+    /// Until it has been given back.
+    pinned: Option<Storage>,
     device: Arc<dyn Backend>,
     end: Option<Fence>,
 }
@@ -88,9 +94,28 @@ impl Transfer {
     }
 
     /// Blocks until the copy has ended, and gives the pinned storage back.
-    pub fn wait(self) -> Result<Storage> {
+    pub fn wait(mut self) -> Result<Storage> {
         self.end.map_or(Ok(()), |end| self.device.wait(end))?;
-        Ok(self.pinned)
+        self.finish()
+    }
+
+    fn finish(&mut self) -> Result<Storage> {
+        self.pinned
+            .take()
+            .ok_or_else(|| Error::Invalid("the transfer was polled after its end".into()))
+    }
+}
+
+impl Future for Transfer {
+    type Output = Result<Storage>;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Result<Storage>> {
+        if self.is_done()? {
+            return Poll::Ready(self.finish());
+        }
+        std::thread::sleep(Duration::from_micros(20));
+        task.waker().wake_by_ref();
+        Poll::Pending
     }
 }
 

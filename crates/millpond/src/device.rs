@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use millpond_alloc_core::internal::{Locked, lock};
-use millpond_alloc_core::{Backend, Budget, Error, Result, ToBackend};
+use millpond_alloc_core::{Backend, Budget, Error, MemoryKind, Result, ToBackend};
 use millpond_alloc_pool::Pool;
 
 use crate::Settings;
@@ -30,8 +30,21 @@ pub struct Device(Arc<Shared>);
 struct Shared {
     backend: Arc<dyn Backend>,
     default_pool: OnceLock<Pool>,
+    /// The same pool, once it has been asked for.
+    lasting_pool: OnceLock<&'static Pool>,
     budget: Budget,
     tags: Mutex<BTreeMap<String, Pool>>,
+}
+
+impl Drop for Shared {
+    /// The pool may be out of everyone's reach now, and must not hold memory for ever.
+    fn drop(&mut self) {
+        if let Some(pool) = self.lasting_pool.get()
+            && self.backend.facts().kind != MemoryKind::Null
+        {
+            let _ = pool.set_max_cached(Some(0)).and_then(|()| pool.trim());
+        }
+    }
 }
 
 impl Device {
@@ -88,8 +101,10 @@ impl Device {
     pub fn new(backend: impl ToBackend) -> Self {
         let backend = backend.to_backend();
         let known = opened().values().find(|open| Arc::ptr_eq(&open.0.backend, &backend)).cloned();
-        let (default_pool, budget, tags) = Default::default();
-        known.unwrap_or_else(|| Self(Arc::new(Shared { backend, default_pool, budget, tags })))
+        let (default_pool, lasting_pool, budget, tags) = Default::default();
+        known.unwrap_or_else(|| {
+            Self(Arc::new(Shared { backend, default_pool, lasting_pool, budget, tags }))
+        })
     }
 
     /// The name that opens it.
@@ -97,13 +112,27 @@ impl Device {
         &self.facts().name
     }
 
+    /// The other names that open it, such as `rocm:0` for an AMD GPU.
+    pub fn aliases(&self) -> Vec<String> {
+        let is_opened = opened().values().any(|open| open == self);
+        if is_opened { kinds::aliases_of(self.name()) } else { Vec::new() }
+    }
+
     /// The pool that all users of this device share. The first call makes it, with the
     /// [`Settings`] in `MILLPOND_CONF`. Its limit is that of the device's [budget](Self::budget).
+    ///
+    /// It lasts until the process ends, and so then does its back end. If that came from
+    /// [`new`](Self::new), the pool caches nothing once the last handle to the device is gone.
     ///
     /// # Errors
     ///
     /// [`Error::Invalid`], naming the key, if the settings have a mistake.
-    pub fn default_pool(&self) -> Result<&Pool> {
+    pub fn default_pool(&self) -> Result<&'static Pool> {
+        let pool = self.own_pool()?;
+        Ok(self.0.lasting_pool.get_or_init(|| Box::leak(Box::new(pool.clone()))))
+    }
+
+    fn own_pool(&self) -> Result<&Pool> {
         if let Some(pool) = self.0.default_pool.get() {
             return Ok(pool);
         }
@@ -123,7 +152,7 @@ impl Device {
     ///
     /// As for [`default_pool`](Self::default_pool).
     pub fn budget(&self) -> Result<&Budget> {
-        self.default_pool().map(|_| &self.0.budget)
+        self.own_pool().map(|_| &self.0.budget)
     }
 
     /// The pool of this name in the device's budget, which has pages of its own and so can be
@@ -136,7 +165,7 @@ impl Device {
         if name.is_empty() {
             return Err(Error::Invalid("a tag needs a name".into()));
         }
-        self.default_pool()?;
+        self.own_pool()?;
         let mut tags = lock(&self.0.tags);
         if !tags.contains_key(name) {
             tags.insert(name.into(), self.pool_in_budget(Some(name))?);

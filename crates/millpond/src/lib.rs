@@ -28,7 +28,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `cuda`, `vulkan`, `wgpu` | That kind of device, and the module of the same name |
+//! | `cuda`, `vulkan`, `wgpu`, `wgpu30` | That kind of device, and the module of the same name |
 //! | `trace` (default) | Recording, reading and replaying traces, and planning from one |
 //! | `share` (default) | Sharing storage with other processes, under Linux |
 //! | `dlpack` | Export and import of DLPack tensors |
@@ -37,6 +37,7 @@
 //! | `tracing` | An event for each allocation, free, miss and failure |
 //! | `conformance` | The suites that a back end or an allocator must pass |
 
+mod aliases;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
@@ -51,6 +52,8 @@ mod settings;
 pub mod vulkan;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
+#[cfg(feature = "wgpu30")]
+pub mod wgpu30;
 
 pub use device::Device;
 /// The crate whose `f16` and `bf16` are [elements](Element).

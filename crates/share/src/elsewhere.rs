@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millpond_alloc_core::{Backend, Error, Result};
+use millpond_alloc_core::{Backend, Error, Loan, Result};
 
 use crate::{Handle, Import, Offer};
 
@@ -17,7 +17,7 @@ pub(crate) fn list(_: Arc<Offer>) -> Result<Handle> {
     Err(unsupported())
 }
 
-pub(crate) fn expect_import(_: Handle) {}
+pub(crate) fn expect_import(_: Handle, _: Loan) {}
 
 pub(crate) fn withdraw(_: Handle) {}
 

@@ -34,8 +34,8 @@ impl FromStr for Handle {
         parse().filter(|handle| handle.to_string() == text).ok_or_else(|| {
             let whole = Self { server: 0, secret: 0 }.to_string().len();
             Error::Invalid(format!(
-                "this is not a whole handle of this release: one starts with `{PREFIX}` and has \
-                 {whole} characters, and this has {}",
+                "this is not a whole handle of this release: one is `{PREFIX}` and two \
+                 hexadecimal numbers, {whole} characters in all; this has {}",
                 text.chars().count()
             ))
         })

@@ -64,9 +64,11 @@ impl Export {
     }
 
     /// Keeps the handle good, even after the drop, until one more import of it has been tried.
+    /// Its pool cannot pause meanwhile.
     #[doc(hidden)]
-    pub fn expect_import(&self) {
-        system::expect_import(self.handle);
+    pub fn expect_import(&self) -> Result<()> {
+        // SAFETY: the loan is kept with the offer, and dropped before it.
+        unsafe { self.offer.lend() }.map(|loan| system::expect_import(self.handle, loan))
     }
 }
 

@@ -59,6 +59,13 @@ impl Offer {
         self.importers.load(SeqCst)
     }
 
+    /// # Safety
+    /// The loan is dropped before the offer.
+    pub(crate) unsafe fn lend(&self) -> Result<Loan> {
+        // SAFETY: the offer keeps the block live.
+        unsafe { Loan::new(self.location()) }
+    }
+
     fn location(&self) -> Option<Location<'_>> {
         // SAFETY: the owner keeps the block live, and a region outlives its blocks.
         self.start.map(|(region, offset)| unsafe { region.as_ref() }.at(offset))
@@ -98,8 +105,8 @@ impl Grant {
     /// Waits for the exporter's work. The handles are found afresh, since a resume makes new ones.
     pub(crate) fn new(offer: Arc<Offer>) -> Result<Self> {
         offer.wait()?;
-        // SAFETY: the offer keeps the block live, and outlasts the loan.
-        let loan = unsafe { Loan::new(offer.location()) }?;
+        // SAFETY: a grant drops it first.
+        let loan = unsafe { offer.lend() }?;
         let (offset, handles) = offer.handles()?;
         offer.importers.fetch_add(1, SeqCst);
         Ok(Self { _loan: loan, offer, offset, handles })

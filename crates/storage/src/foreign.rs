@@ -1,14 +1,15 @@
 //! Storage over memory that no allocator of ours made.
 
+use std::any::Any;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use millpond_alloc_core::internal::{contain, lock};
 use millpond_alloc_core::{
-    Allocator, Backend, Block, DType, Element, Error, ForeignBlock, Owner, Region, Request, Result,
-    SIMD_ALIGN, Stats, Stream, ToBackend,
+    Allocator, Backend, Block, DType, Element, Error, ForeignBlock, MemoryKind, Owner, Region,
+    Request, Result, Reuse, SIMD_ALIGN, Stats, Stream, ToAllocator, ToBackend,
 };
 use millpond_backend_cpu::Heap;
 
@@ -27,6 +28,7 @@ pub struct ForeignMemory {
     stream: Stream,
     read_only: bool,
     deleter: Option<Box<dyn FnOnce() + Send>>,
+    owner: Option<Box<dyn Any + Send>>,
 }
 
 impl ForeignMemory {
@@ -39,7 +41,14 @@ impl ForeignMemory {
     /// would run.
     pub fn region(device: impl ToBackend, region: Region) -> Self {
         let backend = device.to_backend();
-        Self { backend, region, stream: Stream::DEFAULT, read_only: false, deleter: None }
+        Self {
+            backend,
+            region,
+            stream: Stream::DEFAULT,
+            read_only: false,
+            deleter: None,
+            owner: None,
+        }
     }
 
     /// Sets the stream whose queued work may still touch it, and where its transfers will run.
@@ -70,7 +79,8 @@ impl Storage {
     pub fn from_vec<T: Element>(mut values: Vec<T>) -> Result<Self> {
         let size = size_of_val(values.as_slice());
         let start = NonNull::new(values.as_mut_ptr()).unwrap_or(NonNull::dangling()).cast();
-        let memory = ForeignMemory::host(start, size).deleter(move || drop(values));
+        let memory =
+            ForeignMemory { owner: Some(Box::new(values)), ..ForeignMemory::host(start, size) };
         // SAFETY: moving a vector leaves its elements in place, and dropping it reads none.
         unsafe { Self::from_foreign(memory, T::DTYPE) }
     }
@@ -100,14 +110,38 @@ impl Storage {
         unsafe { Self::foreign_bytes(memory) }.retype(dtype)
     }
 
+    /// Gives foreign memory a pool, where copies and [results](Self::allocator) made from it go. It then
+    /// counts as being on that pool's device, and its own bytes stay where they are, in no pool's stats.
+    ///
+    /// It must be the only handle, and the pool be on the same device, or both be in host memory.
+    pub fn with_allocator(mut self, allocator: impl ToAllocator) -> Result<Self> {
+        let (pool, own) = (allocator.to_allocator(), self.device().clone());
+        let is_host = |device: &Arc<dyn Backend>| {
+            device.facts().kind == MemoryKind::Host && device.facts().reuse == Reuse::Immediate
+        };
+        if !(Arc::ptr_eq(&own, pool.backend()) || is_host(&own) && is_host(pool.backend())) {
+            let [own, other] = [&own, pool.backend()].map(|device| &device.facts().name);
+            return Err(Error::Invalid(format!(
+                "the storage is on {own}, and the pool on {other}"
+            )));
+        }
+        let keeper = Arc::get_mut(&mut self.hold.0).ok_or(Error::Shared)?.keeper();
+        match keeper.map(|keeper| keeper.home.set(pool)) {
+            Some(Ok(())) => Ok(self),
+            _ => Err(Error::Invalid("the storage has a pool already; use `copy_to`".into())),
+        }
+    }
+
     /// Storage whose length and dtype the caller has yet to set.
     ///
     /// # Safety
     /// As for [`from_foreign`](Self::from_foreign).
     pub(crate) unsafe fn foreign_bytes(memory: ForeignMemory) -> Self {
-        let ForeignMemory { backend, region, stream, read_only, deleter } = memory;
-        let (size, origin) =
-            (region.size(), Origin::Foreign { owned: deleter.is_some(), read_only });
+        let ForeignMemory { backend, region, stream, read_only, deleter, owner: value } = memory;
+        let (size, origin) = (
+            region.size(),
+            Origin::Foreign { owned: deleter.is_some() || value.is_some(), read_only },
+        );
         let (owner, region) = (Owner::unique(), Arc::new(region));
         let block = match size {
             0 => Block::empty(SIMD_ALIGN, stream),
@@ -115,8 +149,9 @@ impl Storage {
             // only when this block comes back.
             _ => unsafe { Block::new(region.at(0), size, stream, owner, 0) },
         };
-        let kept = Mutex::new(Some(ManuallyDrop::new(Kept { _region: region, deleter })));
-        let keeper = Arc::new(Keeper { backend, owner, kept });
+        let kept =
+            Mutex::new(Some(ManuallyDrop::new(Kept { _region: region, deleter, owner: value })));
+        let keeper = Arc::new(Keeper { backend, home: OnceLock::new(), owner, kept });
         Self::over(Memory::new(keeper, block, origin), size, 0, DType::U8)
     }
 }
@@ -130,8 +165,10 @@ fn pinned<O: Send + 'static>(owner: O, bytes: fn(&mut O) -> NonNull<[u8]>) -> Fo
 }
 
 /// The allocator of one foreign block, so that spans work on it as on any other.
-struct Keeper {
+pub(crate) struct Keeper {
     backend: Arc<dyn Backend>,
+    /// It is set only while nothing borrows the storage, and its back end can do all that ours can.
+    pub(crate) home: OnceLock<Arc<dyn Allocator>>,
     owner: Owner,
     /// Leaked, unless the block comes back and its streams finish.
     kept: Mutex<Option<ManuallyDrop<Kept>>>,
@@ -141,12 +178,20 @@ struct Keeper {
 struct Kept {
     _region: Arc<Region>,
     deleter: Option<Box<dyn FnOnce() + Send>>,
+    owner: Option<Box<dyn Any + Send>>,
+}
+
+impl Keeper {
+    /// Lends out the value that owns the memory, if that is an `O`.
+    pub(crate) fn with_owner<O: Any, R>(&self, use_it: impl FnOnce(&mut O) -> R) -> Option<R> {
+        lock(&self.kept).as_mut()?.owner.as_mut()?.downcast_mut().map(use_it)
+    }
 }
 
 // SAFETY: it hands out nothing, and deletes its one block only when no work can touch it.
 unsafe impl Allocator for Keeper {
     fn backend(&self) -> &Arc<dyn Backend> {
-        &self.backend
+        self.home.get().map_or(&self.backend, |pool| pool.backend())
     }
 
     fn allocate(&self, _: &Request) -> Result<Block> {

@@ -69,6 +69,11 @@ impl GrowableBuffer {
         self.in_place && self.storage.size >= self.storage.hold.0.shared
     }
 
+    /// How many elements its block has room for now. With paging, that is its length.
+    pub fn capacity(&self) -> usize {
+        self.storage.capacity()
+    }
+
     /// The most elements that it can hold.
     pub fn max_len(&self) -> usize {
         self.max_len

@@ -25,6 +25,7 @@ mod buffer;
 mod builder;
 #[cfg(feature = "conformance")]
 mod conformance;
+mod convert;
 mod descriptor;
 #[cfg(feature = "dlpack")]
 pub mod dlpack;

@@ -1,8 +1,11 @@
 //! A block with its allocator: what all handles to one storage share.
 
+use std::any::Any;
 use std::sync::{Arc, OnceLock};
 
 use millpond_alloc_core::{AllocGuard, Allocator, Block, Direct};
+
+use crate::foreign::Keeper;
 
 /// Where the bytes came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,10 +29,8 @@ pub struct Memory {
 impl Drop for Memory {
     #[inline]
     fn drop(&mut self) {
-        if let Some(heir) = self.heir.get() {
-            let nothing = Block::empty(1, self.block.stream());
-            let nothing = AllocGuard::from_block(self.block.allocator(), nothing);
-            heir.get_or_init(|| std::mem::replace(&mut self.block, nothing));
+        if let Some(heir) = self.heir.take() {
+            heir.get_or_init(|| self.take_block());
         }
     }
 }
@@ -38,20 +39,30 @@ impl Memory {
     /// `allocator` must have made `block`.
     #[inline]
     pub(crate) fn new(allocator: Arc<dyn Allocator>, block: Block, origin: Origin) -> Self {
-        Self {
-            block: AllocGuard::from_parts(allocator, block),
-            origin,
-            shared: 0,
-            heir: OnceLock::new(),
-        }
+        Self::of(AllocGuard::from_parts(allocator, block), origin)
     }
 
-    /// Where copies go. Foreign memory has no pool, so they come straight from its device.
+    #[inline]
+    pub(crate) fn of(block: AllocGuard, origin: Origin) -> Self {
+        Self { block, origin, shared: 0, heir: OnceLock::new() }
+    }
+
+    /// Leaves it an empty block, after which it is fit only to be dropped.
+    pub(crate) fn take_block(&mut self) -> AllocGuard {
+        let nothing = Block::empty(1, self.block.stream());
+        let nothing = AllocGuard::from_block(self.block.allocator(), nothing);
+        std::mem::replace(&mut self.block, nothing)
+    }
+
+    /// What keeps it, if it is foreign.
+    pub(crate) fn keeper(&self) -> Option<&Keeper> {
+        (&**self.block.allocator() as &dyn Any).downcast_ref()
+    }
+
+    /// Where copies go. For foreign memory that was given no pool, they come straight from its device.
     pub(crate) fn home(&self) -> Arc<dyn Allocator> {
-        match self.origin {
-            Origin::Allocated => self.block.allocator().clone(),
-            Origin::Foreign { .. } => Direct::new(self.block.allocator().backend()),
-        }
+        let Some(keeper) = self.keeper() else { return self.block.allocator().clone() };
+        keeper.home.get().cloned().unwrap_or_else(|| Direct::new(keeper.backend()))
     }
 
     /// Whether a write that starts at this byte is forbidden.

@@ -78,6 +78,13 @@ impl<H: Hold> Storage<H> {
         self.size
     }
 
+    /// How many elements there are from its first to the end of its block, which a view keeps alive.
+    pub fn capacity(&self) -> usize {
+        let blocks =
+            (self.hold.memory().block.size() - self.start) / u64::from(self.dtype.block_bytes());
+        blocks as usize * self.dtype.block_len() as usize
+    }
+
     /// The type of its elements.
     pub fn dtype(&self) -> DType {
         self.dtype

@@ -2,7 +2,7 @@
 
 use std::ops::{Bound, RangeBounds};
 
-use millpond_alloc_core::{DType, Error, Result};
+use millpond_alloc_core::{DType, Error, Result, SpanMut};
 
 use crate::Storage;
 use crate::hold::{Borrowed, Exclusive, Hold, HoldMut};
@@ -94,6 +94,25 @@ impl<H: Hold> Storage<H> {
 
     pub(crate) fn region_offset(&self) -> u64 {
         self.hold.memory().block.location().map_or(0, |at| at.offset) + self.start
+    }
+}
+
+impl<H: Hold> Storage<H> {
+    /// Borrows the elements in `range` for a kernel that writes them in place, although there are other
+    /// handles. Later users of any handle are ordered after that work, on whatever stream.
+    ///
+    /// # Safety
+    /// While the view lasts, nothing else touches these elements, except work that was queued before.
+    /// No slice or span of them that was taken before is used afterwards.
+    pub unsafe fn view_mut_unchecked(&self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_>> {
+        let Storage { start, size, len, dtype, .. } = self.borrowed().narrow(range)?;
+        let memory = self.hold.memory();
+        if memory.is_read_only(start) {
+            return Err(Error::ReadOnly);
+        }
+        // SAFETY: no byte is touched. This tells the block that its other parts may be in use meanwhile.
+        unsafe { SpanMut::new(&**memory.block.allocator(), &memory.block) }.split_at(size)?;
+        Ok(Storage { hold: Exclusive(memory), start, size, len, dtype })
     }
 }
 

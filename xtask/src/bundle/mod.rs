@@ -2,14 +2,13 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use serde_json::Value;
 
 use crate::backend::{BACKENDS, Backend};
-use crate::process::{cargo, describe, output, root};
+use crate::process::{self, cargo, describe, output, root};
 use crate::wheel;
 
 const MIB: u64 = 1 << 20;
@@ -59,7 +58,7 @@ pub(crate) fn run(_: &[String]) -> Result<()> {
     }
     pack_pytorch(&folder.join("pytorch"))?;
 
-    compress(&folder.join("backends"))?;
+    compress(&folder)?;
     let bytes = size(&folder)?;
     println!(
         "{}: {:.1} MiB. Start it with `sh run.sh`.",
@@ -86,6 +85,10 @@ fn pack(backend: &Backend, programs: &[Artifact], folder: &Path) -> Result<()> {
         // Once where the tests' harness looks, and once for the library path.
         copy(file, &folder.join(file.file_name().unwrap_or_default()))?;
         copy(file, &folder.join("test-driver").join(loaded_as))?;
+    }
+    if let Some(Artifact { file, .. }) = built.iter().find(|one| one.name == "millpond_cuda_async")
+    {
+        copy(file, &folder.join("libmillpond_cuda_async.so"))?;
     }
     for name in backend.benchmarks {
         let bench =
@@ -136,16 +139,11 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
     copied.map(drop).with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
 }
 
-/// Gzips every file under `path`. Several programs each hold all of wgpu, and would not fit.
-fn compress(path: &Path) -> Result<()> {
-    if path.is_dir() {
-        return path.read_dir()?.try_for_each(|entry| compress(&entry?.path()));
-    }
-    let packed = path.with_added_extension("gz");
-    let mut encoder = GzEncoder::new(fs::File::create(&packed)?, Compression::default());
-    std::io::copy(&mut fs::File::open(path)?, &mut encoder)?;
-    encoder.finish()?;
-    Ok(fs::remove_file(path)?)
+/// Packs the back ends as one archive. Several programs each hold all of wgpu, and would not fit apart.
+fn compress(folder: &Path) -> Result<()> {
+    let mut tar = Command::new("tar");
+    tar.current_dir(folder).env("XZ_OPT", "-9");
+    process::run(tar.args(["--sort=name", "--remove-files", "-cJf", "backends.tar.xz", "backends"]))
 }
 
 fn size(path: &Path) -> Result<u64> {

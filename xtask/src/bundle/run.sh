@@ -4,8 +4,8 @@
 set -u
 cd "$(dirname "$0")" || exit 2
 here=$(pwd)
-# The programs travel gzipped, and are unpacked where they lie by the first run.
-find backends -name '*.gz' -exec gzip -d {} + && find backends -type f -exec chmod +x {} + || exit 2
+# The programs travel packed, until the first run. Python can unpack them where there is no xz.
+[ -d backends ] || tar -xJf backends.tar.xz || python3 -m tarfile -e backends.tar.xz || exit 2
 export MILLPOND_TRACES="$here/traces"
 # Room for every trace. The test driver takes host memory only for bytes that are written.
 export MILLPOND_CUDA_TEST_SETUP="capacity 0 $((256 << 30))"

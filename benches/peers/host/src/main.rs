@@ -2,6 +2,7 @@
 //!
 //! Each run is a process of its own. Every round runs all contenders, in a new order.
 
+mod footprints;
 mod heap;
 mod measure;
 mod workloads;
@@ -13,7 +14,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::measure::Costs;
 
-const USAGE: &str = "usage: millpond-host-peers [--rounds N] [--thresholds] [model] [loop]";
+const USAGE: &str =
+    "usage: millpond-host-peers [--rounds N] [--thresholds] [model] [loop] [footprints]";
 
 struct Contender {
     heap: &'static str,
@@ -84,22 +86,40 @@ fn main() -> Result<()> {
             "--run" => return run_here(&arguments.next().context(USAGE)?),
             "--rounds" => rounds = arguments.next().context(USAGE)?.parse().context(USAGE)?,
             "--thresholds" => contenders = THRESHOLDS,
-            "model" | "loop" => chosen.push(argument),
+            "model" | "loop" | "footprints" => chosen.push(argument),
             _ => bail!(USAGE),
         }
     }
     ensure!(rounds > 0, "--rounds must be at least 1");
     if chosen.is_empty() {
-        chosen = vec!["model".into(), "loop".into()];
+        chosen = vec!["footprints".into(), "model".into(), "loop".into()];
     }
-    chosen.iter().try_for_each(|workload| compare(workload, contenders, rounds))
+    chosen.iter().try_for_each(|workload| match workload.as_str() {
+        "footprints" => compare_footprints(),
+        _ => compare(workload, contenders, rounds),
+    })
+}
+
+fn compare_footprints() -> Result<()> {
+    println!("\n| Program | glibc: peak resident, MiB | millpond | glibc: time, s | millpond |");
+    println!("|---|--:|--:|--:|--:|");
+    for (name, _) in footprints::ALL {
+        let ([their_time, .., theirs], expected) = untuned("glibc").run(name)?;
+        let ([time, .., ours], output) = untuned("millpond").run(name)?;
+        ensure!(output == expected, "{name} gave another output under millpond");
+        let miss = if ours > theirs * 1.25 + 64.0 { ", a MISS" } else { "" };
+        println!("| {name} | {theirs:.0} | {ours:.0}{miss} | {their_time:.2} | {time:.2} |");
+    }
+    Ok(())
 }
 
 fn run_here(workload: &str) -> Result<()> {
     let measured = match workload {
         "model" => workloads::model()?,
         "loop" => workloads::array_loop()?,
-        _ => bail!(USAGE),
+        _ => measure::measure(
+            footprints::ALL.iter().find(|one| one.0 == workload).context(USAGE)?.1,
+        )?,
     };
     println!("{}", serde_json::to_string(&measured)?);
     Ok(())

@@ -51,6 +51,11 @@ pub unsafe trait Paging: Send + Sync {
         false
     }
 
+    /// The most addresses that a pool should now reserve ahead of its needs.
+    fn range_size(&self) -> u64 {
+        u64::MAX
+    }
+
     /// What a pool needs in order to pause, if the device has it.
     fn pausing(&self) -> Option<&dyn Pausing> {
         None

@@ -27,7 +27,7 @@ use millpond_alloc_core::{
     PlanExit, Request, Result, Reuse, Snapshot, Stats, Stream,
 };
 
-use crate::blocks::{Blocks, flag};
+use crate::blocks::{Blocks, HEADER_BYTES, flag};
 use crate::free_lists::{FreeLists, Freed};
 use crate::front::Front;
 use crate::growables::Growables;
@@ -215,6 +215,12 @@ unsafe impl<P: Front> Allocator for Engine<P> {
         let before = self.memory.usage().released();
         self.release_all()?;
         self.trim_host()?;
+        let mut state = self.state();
+        let (records, headers) = (state.placement.shrink_to_fit(), state.blocks.take_headers());
+        drop(state);
+        let freed = records + (headers.len() * HEADER_BYTES) as u64;
+        drop(headers);
+        self.backend().after_trim(freed);
         Ok(self.memory.usage().released().wrapping_sub(before))
     }
 

@@ -90,6 +90,7 @@ impl DeviceGuard<'_> {
         let need = (want.size + want.align.saturating_sub(page)).next_multiple_of(page);
         // Moving pages leaves gaps behind, so a range needs more addresses than there is memory.
         let wished = facts.total.saturating_mul(2).min(MAX_RANGE).min(facts.max_region);
+        let wished = wished.min(self.memory.backend.paging().map_or(0, Paging::range_size));
         let sizes = (need, need.max(wished / page * page));
         let area = self.add_with_back_off(Kind::Range, sizes, page, PageTable::reserve);
         let area = area.and_then(|area| area.ok_or(Error::DeviceFull(need)));

@@ -94,6 +94,11 @@ pub(crate) trait Placement: Send + 'static {
     /// Goes over to whole regions. It has no piece yet.
     fn stop_paging(&mut self) {}
 
+    /// Frees the bookkeeping that it has no use for, and returns its bytes.
+    fn shrink_to_fit(&mut self) -> u64 {
+        0
+    }
+
     /// Sets how many idle bytes it should hold at most.
     fn cap_idle(&mut self, cap: Option<u64>);
 

@@ -247,6 +247,10 @@ impl Placement for Planner {
         self.fit.stop_paging();
     }
 
+    fn shrink_to_fit(&mut self) -> u64 {
+        self.fit.shrink_to_fit()
+    }
+
     fn cap_idle(&mut self, cap: Option<u64>) {
         self.fit.cap_idle(cap);
     }

@@ -1,10 +1,12 @@
 //! The Linux back end: anonymous mappings, huge pages, and pages that move without a copy.
 
+mod heap;
 mod os;
 mod range;
 mod shared;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use millpond_alloc_core::{
     Backend, Error, Facts, Handle, Location, Paging, Pausing, Region, Result, Sharing, Stream,
@@ -20,6 +22,9 @@ const PAGE: usize = 2 << 20;
 /// Below this, a mapping's system calls and faults cost more than zeroing bytes of the C heap.
 const LEAST_MAPPING: usize = 128 << 10;
 
+/// Trimming the C heap takes a look at all of it, which less than this is not worth.
+const WORTH_A_TRIM: u64 = 1 << 20;
+
 /// Marks a region from the C heap. Markers have no size, so boxing one allocates nothing.
 struct Small;
 
@@ -32,6 +37,10 @@ pub struct Mapped {
     budget: Budget,
     pages: bool,
     huge: bool,
+    /// Whether huge pages are asked for block by block, and not for all its memory.
+    is_lazy: bool,
+    /// The bytes that have gone back to the C heap since it was trimmed.
+    freed: AtomicU64,
     /// How many pages of the process may be mappings of their own. Zero where none can move.
     most_split_pages: u64,
 }
@@ -50,6 +59,8 @@ impl Mapped {
             pages: os::setting("/proc/sys/vm/overcommit_memory") != Some(2),
             // A huge page larger than ours would make uncommitted memory resident.
             huge: huge_page.is_none_or(|size| size <= PAGE as u64),
+            is_lazy: false,
+            freed: 0.into(),
             // A moved page adds at most two mappings, so half of the limit stays for others.
             most_split_pages: if os::moves_pages() { most_mappings / 4 } else { 0 },
         }
@@ -64,7 +75,7 @@ impl Mapped {
 
     fn advise(&self, start: Pointer, len: usize) {
         if self.huge && len >= PAGE {
-            os::advise_huge(start, len);
+            os::advise(start, len, !self.is_lazy);
         }
     }
 
@@ -74,17 +85,38 @@ impl Mapped {
     /// As for that, and `remap` keeps the word of [`os::remap`].
     unsafe fn move_with(
         &self,
+        pages @ (from, to, len): (Location<'_>, Location<'_>, u64),
+        remap: impl FnMut(Pointer, Pointer) -> bool,
+    ) -> Result<()> {
+        let mut moved = 0;
+        // SAFETY: the caller vouches for both ranges, and is done with the source. Contents need not
+        // survive, so the rest is dropped here and faults in there. After a failure the target stays
+        // uncommitted, so nobody needs what was moved to it.
+        unsafe {
+            let ((_, from), (_, to)) = (Range::pages(from, len)?, Range::pages(to, len)?);
+            self.move_some(pages, &mut moved, remap).inspect_err(|_| clear(to, moved))?;
+            clear(from.add(moved), len as usize - moved);
+        }
+        Ok(())
+    }
+
+    /// Moves the first pages with their contents, for as long as that works, and counts their bytes.
+    ///
+    /// # Safety
+    /// As for [`move_with`](Self::move_with).
+    unsafe fn move_some(
+        &self,
         (from, to, len): (Location<'_>, Location<'_>, u64),
+        moved: &mut usize,
         mut remap: impl FnMut(Pointer, Pointer) -> bool,
     ) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.
         let ((source, from), (target, to)) =
             unsafe { (Range::pages(from, len)?, Range::pages(to, len)?) };
-        let mut moved = 0;
         // One page at a time, since earlier moves may have left several mappings in the source.
-        while moved < len as usize {
+        while *moved < len as usize {
             // SAFETY: both pages lie in the caller's ranges.
-            let (old, new) = unsafe { (from.add(moved), to.add(moved)) };
+            let (old, new) = unsafe { (from.add(*moved), to.add(*moved)) };
             // A failed move may cost us its target, so none is tried that can be seen to fail.
             let promising = target.may_split(new, self.most_split_pages)
                 && source.goes_on_after(old)
@@ -96,18 +128,13 @@ impl Mapped {
             }
             if !remap(old, new) {
                 if !os::mend(new, PAGE) {
-                    // SAFETY: these pages stay uncommitted, so nobody needs what was moved there.
-                    unsafe { clear(to, moved) };
                     return Err(target.lose(new));
                 }
                 self.advise(new, PAGE);
                 break;
             }
-            moved += PAGE;
+            *moved += PAGE;
         }
-        // SAFETY: the caller is done with the source. Contents need not survive, so the rest is
-        // dropped here and faults in there.
-        unsafe { clear(from.add(moved), len as usize - moved) };
         Ok(())
     }
 }
@@ -165,7 +192,10 @@ unsafe impl Backend for Mapped {
                 (0, start, len)
             });
             match region.native::<Small>() {
-                Some(Small) => os::free(start),
+                Some(Small) => {
+                    os::free(start);
+                    self.freed.fetch_add(backed, Relaxed);
+                }
                 None => os::unmap(start, len),
             }
             self.budget.give_back(backed);
@@ -174,6 +204,25 @@ unsafe impl Backend for Mapped {
 
     fn paging(&self) -> Option<&dyn Paging> {
         self.pages.then_some(self)
+    }
+
+    fn after_trim(&self, heap_bytes: u64) {
+        if self.freed.fetch_add(heap_bytes, Relaxed) + heap_bytes >= WORTH_A_TRIM {
+            self.freed.store(0, Relaxed);
+            os::trim_c_heap();
+        }
+    }
+
+    unsafe fn fill(&self, to: Location<'_>, len: u64, byte: u8, _: Stream) -> Result<()> {
+        let start =
+            to.host().ok_or_else(|| Error::Invalid("the region is not host memory".into()))?;
+        // SAFETY: the caller vouches for the bytes.
+        unsafe {
+            if !(self.is_lazy && byte == 0 && heap::zero(to, len as usize)) {
+                start.write_bytes(byte, len as usize);
+            }
+        }
+        Ok(())
     }
 
     fn sharing(&self) -> Option<&dyn Sharing> {
@@ -190,6 +239,10 @@ unsafe impl Paging for Mapped {
 
     fn is_anonymous(&self) -> bool {
         true
+    }
+
+    fn range_size(&self) -> u64 {
+        range::share_of_addresses()
     }
 
     fn pausing(&self) -> Option<&dyn Pausing> {

@@ -74,10 +74,50 @@ pub(super) unsafe fn unmap(start: Pointer, len: usize) {
     }
 }
 
-/// Asks for huge pages. A kernel that has none refuses, which costs only speed.
-pub(super) fn advise_huge(start: Pointer, len: usize) {
+/// Asks for huge pages, or for none. A kernel that has none refuses, which costs only speed.
+pub(super) fn advise(start: Pointer, len: usize, huge: bool) {
+    let advice = if huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
     // SAFETY: this advice changes no byte.
-    unsafe { libc::madvise(start.as_ptr().cast(), len, libc::MADV_HUGEPAGE) };
+    unsafe { libc::madvise(start.as_ptr().cast(), len, advice) };
+}
+
+/// Sets the low bit of a state for each base page that is resident, or of all if it cannot tell.
+pub(super) fn residence(start: Pointer, states: &mut [u8]) {
+    // SAFETY: the call writes only one state for each page.
+    if unsafe {
+        libc::mincore(start.as_ptr().cast(), states.len() * base_page(), states.as_mut_ptr())
+    } != 0
+    {
+        states.fill(1);
+    }
+}
+
+/// The cap that `ulimit -v` sets.
+pub(super) fn address_limit() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the call writes only `limit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
+    Some(limit.rlim_cur).filter(|&cap| cap != libc::RLIM_INFINITY)
+}
+
+/// Whether new mappings are made resident at once, as after `mlockall`.
+pub(super) fn locks_new_mappings() -> bool {
+    let (Some(page), mut state) = (map_free(None, base_page()), [0]) else { return false };
+    // SAFETY: the page is new, and nobody else knows of it.
+    unsafe {
+        let asked = libc::mincore(page.as_ptr().cast(), 1, state.as_mut_ptr()) == 0;
+        unmap(page, base_page());
+        asked && state[0] & 1 == 1
+    }
+}
+
+/// Has the C heap give the system what has been freed in it.
+pub(super) fn trim_c_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches no live block.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 /// Gives the memory back and leaves zeros mapped.

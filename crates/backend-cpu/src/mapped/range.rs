@@ -16,6 +16,16 @@ use crate::budget::Budget;
 /// Pages, in the whole process, that a move has made into mappings of their own.
 static SPLIT_PAGES: Budget = Budget::new();
 
+/// The ranges of the whole process.
+static RANGES: AtomicU64 = AtomicU64::new(0);
+
+/// How many addresses a further range may take ahead of need. Each gets fewer than the last, so that
+/// thousands of pools fit, and under `ulimit -v` most are left to the rest of the process.
+pub(super) fn share_of_addresses() -> u64 {
+    let all = os::address_limit().map_or(8 << 40, |cap| cap / 4);
+    if os::locks_new_mappings() { 0 } else { all / (8 + RANGES.load(Relaxed)) }
+}
+
 /// Marks a region as a range.
 struct Reserved;
 
@@ -57,7 +67,9 @@ fn mapped_len(size: usize) -> usize {
 impl<'a> Range<'a> {
     /// Reserves `size` bytes, a whole number of pages.
     pub(super) fn reserve(size: usize) -> Option<Region> {
-        Some(Region::new(size as u64, Reserved).with_host(os::map(mapped_len(size), PAGE)?))
+        let start = os::map(mapped_len(size), PAGE)?;
+        RANGES.fetch_add(1, Relaxed);
+        Some(Region::new(size as u64, Reserved).with_host(start))
     }
 
     /// # Safety
@@ -126,6 +138,7 @@ impl<'a> Range<'a> {
     /// The range is not used again.
     pub(super) unsafe fn close(self) -> (Pointer, usize) {
         SPLIT_PAGES.give_back(self.split.count());
+        RANGES.fetch_sub(1, Relaxed);
         let mut done = 0;
         let pages = if self.lost.count() == 0 { 0 } else { self.size / PAGE };
         for lost in (0..pages).filter(|&index| self.lost.has(index)).map(|index| index * PAGE) {

@@ -9,7 +9,8 @@ use crate::{MIB, Outcome, filled, start};
 const UNKNOWN: [u32; 2] = [777, 12345];
 
 /// Calls whose failure may go unreported: they tidy up, or there is another way.
-const QUIET: [&str; 6] = ["Destroy", "Free", "Release", "Unregister", "Unmap", "Granularity"];
+const QUIET: [&str; 7] =
+    ["Destroy", "Free", "Release", "Unregister", "Unmap", "Granularity", "cuMemHostAlloc"];
 
 /// Uses every part of the back end, and makes no call of its own through cudarc.
 fn everything() -> Result<()> {

@@ -127,3 +127,49 @@ fn both_addresses_of_a_pinned_block_are_aligned() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn small_uploads_do_not_wait_and_arrive_whole_as_the_ring_goes_round() -> Outcome {
+    let session = start();
+    let pool = Pool::builder(Cuda::open(0)?).build()?;
+    let upload = |n: usize| Storage::from_slice(&pool, &vec![n as u8; 1 + n * 7919 % 200_000]);
+    let mut all = (0..20).map(upload).collect::<Result<Vec<_>>>()?;
+    assert!(session.controls().is_none_or(|driver| driver.waits() == 0));
+    all.extend((20..400).map(upload).collect::<Result<Vec<_>>>()?);
+    for (n, one) in all.iter().enumerate() {
+        assert!(holds(one, n as u8)?, "{n}");
+    }
+    Ok(())
+}
+
+#[test]
+fn with_no_pinned_memory_to_be_had_an_upload_waits_instead() -> Outcome {
+    let session = start();
+    let Some(driver) = session.controls_or_skip() else { return Ok(()) };
+    driver.fail_always("cuMemHostAlloc", 2);
+    let pool = Pool::builder(Cuda::open(0)?).build()?;
+    let one = Storage::from_slice(&pool, &[7u8; 100])?;
+    assert!(driver.waits() > 0 && holds(&one, 7)?);
+    Ok(())
+}
+
+#[test]
+fn a_transfer_is_a_future_that_is_pending_until_its_copy_has_run() -> Outcome {
+    use std::task::{Context, Waker};
+
+    let session = start();
+    let device = Cuda::open(0)?;
+    let (pool, pinned) = (Pool::builder(&device).build()?, Pool::builder(device.pinned()).build()?);
+    let stream = device.context().new_stream()?;
+    let source = filled(&pool, Stream::DEFAULT, MIB, 1)?;
+    let mut transfer = source.download(filled(&pinned, Stream::DEFAULT, MIB, 0)?, &stream)?;
+    if let Some(driver) = session.controls() {
+        driver.hold_stream(stream.cu_stream());
+        let polled =
+            std::pin::Pin::new(&mut transfer).poll(&mut Context::from_waker(Waker::noop()));
+        assert!(polled.is_pending());
+        driver.release_stream(stream.cu_stream());
+    }
+    assert!(holds(&pollster::block_on(transfer)?, 1)?);
+    Ok(())
+}

@@ -147,3 +147,40 @@ fn a_created_stream_keeps_its_number_and_its_order_when_cudarc_is_given_it() -> 
     drop((storage, pool, device));
     Ok(native.synchronize()?)
 }
+
+#[test]
+fn a_write_in_place_under_other_handles_is_seen_on_every_stream() -> Outcome {
+    let session = start();
+    let device = Cuda::open(0)?;
+    let pool = Pool::builder(&device).build()?;
+    let (writer, reader) = (device.context().new_stream()?, device.context().new_stream()?);
+    let first = filled(&pool, Stream::DEFAULT, MIB, 1)?;
+    let (second, on_reader) = (first.clone(), device.adopt_stream(&reader)?);
+    let before = Storage::builder(&pool).stream(on_reader).copy_of(&second)?;
+    session.controls().inspect(|driver| driver.hold_stream(writer.cu_stream()));
+    // SAFETY: nothing else touches the bytes meanwhile.
+    let mut view = unsafe { first.view_mut_unchecked(..) }?;
+    zero(&writer, &mut view.cuda_mut_on::<u8>(&writer)?)?;
+    let after = Storage::builder(&pool).stream(on_reader).copy_of(&second)?;
+    assert!(holds(&after, 0)? && holds(&second, 0)? && holds(&before, 1)?);
+    Ok(())
+}
+
+#[test]
+fn a_stream_that_read_beside_a_write_in_place_still_waits_for_that_write() -> Outcome {
+    let session = start();
+    let device = Cuda::open(0)?;
+    let pool = Pool::builder(&device).build()?;
+    let (writer, reader) = (device.context().new_stream()?, device.context().new_stream()?);
+    let on_reader = Storage::builder(&pool).stream(device.adopt_stream(&reader)?);
+    let all = filled(&pool, Stream::DEFAULT, 128, 1)?;
+    session.controls().inspect(|driver| driver.hold_stream(writer.cu_stream()));
+    // SAFETY: only the other half is touched meanwhile.
+    let mut head = unsafe { all.view_mut_unchecked(..64) }?;
+    let mut span = head.cuda_mut_on::<u8>(&writer)?;
+    let tail = on_reader.clone().copy_of(&all.view(64..)?)?;
+    zero(&writer, &mut span)?;
+    drop(span);
+    assert!(holds(&on_reader.copy_of(&all.view(..64)?)?, 0)? && holds(&tail, 1)?);
+    Ok(())
+}

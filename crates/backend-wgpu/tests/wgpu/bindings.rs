@@ -1,6 +1,6 @@
 //! What kernels are given.
 
-use millpond::wgpu::{Wgpu, WgpuStorage, wgpu};
+use crate::api::{Wgpu, WgpuStorage, wgpu};
 use millpond::{Backend, DType, Error, Pool, Storage};
 
 use crate::harness::on_gpu;

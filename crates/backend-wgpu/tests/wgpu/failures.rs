@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use millpond::wgpu::{Readback, Wgpu, WgpuStorage, wgpu};
+use crate::api::{Readback, Wgpu, WgpuStorage, wgpu};
 use millpond::{Backend, Error, Policy, Pool, Request, Storage, Stream};
 
 use crate::harness::{MESSAGES, Outcome, lock, note_skip, on_gpu};

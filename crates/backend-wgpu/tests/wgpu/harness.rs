@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
-use millpond::wgpu::Wgpu;
+use crate::api::Wgpu;
 use millpond::{Backend, Error};
 
 pub(crate) type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;

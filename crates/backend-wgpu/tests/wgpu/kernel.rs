@@ -1,6 +1,6 @@
 //! A kernel for tests, which adds one to words.
 
-use millpond::wgpu::{Binding, Encoder, Wgpu, wgpu};
+use crate::api::{Binding, Encoder, Wgpu, wgpu};
 
 use crate::harness::Outcome;
 

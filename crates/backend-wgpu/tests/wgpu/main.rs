@@ -7,9 +7,15 @@ mod kernel;
 mod order;
 mod transfers;
 
+use crate::api::{Wgpu, wgpu};
 use harness::{Outcome, on_gpu};
-use millpond::wgpu::{Wgpu, wgpu};
+#[cfg(not(wgpu30))]
+use millpond::wgpu as api;
+#[cfg(wgpu30)]
+use millpond::wgpu30 as api;
 use millpond::{Backend, Device, Error, Policy, Pool, Request, conformance};
+
+const KIND: &str = if cfg!(wgpu30) { "wgpu30" } else { "wgpu" };
 
 /// A second device on the adapter of `gpu`, as a user would make it.
 fn own_device(
@@ -67,9 +73,9 @@ fn the_default_pool_has_fine_steps_and_its_hits_reach_no_device() {
 #[test]
 fn devices_open_by_name() {
     on_gpu(|gpu| {
-        let device = Device::open("wgpu")?;
+        let device = Device::open(KIND)?;
         assert_eq!(Wgpu::of(&*device)?.facts(), gpu.facts());
-        let absent = Device::open(&format!("wgpu:{}", Wgpu::count()?));
+        let absent = Device::open(&format!("{KIND}:{}", Wgpu::count()?));
         assert!(matches!(absent, Err(Error::Unavailable(_))), "{absent:?}");
         assert!(matches!(Wgpu::of(&*Device::open("cpu")?), Err(Error::Invalid(_))));
         Ok(())

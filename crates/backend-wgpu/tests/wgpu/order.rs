@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use millpond::wgpu::{Wgpu, WgpuStorage};
+use crate::api::{Wgpu, WgpuStorage};
 use millpond::{
     AllocGuard, Backend, DType, Direct, Error, Policy, Pool, PoolBuilder, Request, Storage, Stream,
 };

@@ -1,6 +1,6 @@
 //! Bytes arrive exactly, with little staging.
 
-use millpond::wgpu::{Wgpu, WgpuStorage, wgpu};
+use crate::api::{Wgpu, WgpuStorage, wgpu};
 use millpond::{DType, Pool, Storage};
 
 use crate::harness::{note_skip, on_gpu};

@@ -10,6 +10,9 @@ use crate::ptx::{self, Launch};
 use crate::queue::Work;
 use crate::status::{self, refusal, require, violation};
 
+/// A module with a kernel of this name has one of every name, which takes its turn and does nothing.
+const ANY: &str = "any_kernel";
+
 export! {
     fn cuModuleLoadData(driver, out: Out<Handle>, image: *const c_char) {
         let context = driver.current()?;
@@ -38,6 +41,11 @@ export! {
         require!(!name.is_null(), INVALID_VALUE, "the name is null");
         // SAFETY: the caller gave a C string.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        if driver.functions.values().any(|(owner, kernel)| *owner == module && kernel.name == ANY) {
+            let (function, kernel) = (driver.new_handle(), ptx::Kernel::empty(&name));
+            driver.functions.insert(function, (module, Rc::new(kernel)));
+            return out.set(function);
+        }
         let mut functions = driver.functions.iter();
         let found = functions.find(|(_, (owner, kernel))| *owner == module && kernel.name == name);
         out.set(*found.ok_or(refusal(status::NOT_FOUND))?.0)
@@ -66,6 +74,7 @@ export! {
             ptx::from_bytes(&unsafe { read_host(*parameters.add(index), size) })
         });
         let arguments = arguments.collect();
+        let grid = if kernel.is_empty() { [0; 3] } else { grid };
         let launch = Launch { kernel, grid, block, arguments };
         driver.submit(stream, Work::Kernel(Rc::new(launch)), None)
     }

@@ -16,6 +16,16 @@ pub(crate) struct Kernel {
     code: Vec<Instruction>,
 }
 
+impl Kernel {
+    pub(crate) fn empty(name: &str) -> Self {
+        Self { name: name.into(), parameter_sizes: Vec::new(), registers: 0, code: Vec::new() }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.code.is_empty()
+    }
+}
+
 struct Instruction {
     /// The predicate's register, and the value at which the instruction runs.
     guard: Option<(usize, bool)>,

@@ -21,9 +21,13 @@ const CLOSING: Duration = Duration::from_secs(2);
 pub(super) struct Connection {
     server: u64,
     socket: Socket,
+    process: u32,
     serial: AtomicU64,
-    /// Held from a question to its answer.
-    turn: Mutex<()>,
+    /// Held from a question to its answer, so that neither side's buffer can fill. It has the serial of
+    /// a question whose answer is overdue.
+    turn: Mutex<Option<u64>>,
+    /// Leases that have been dropped, for whoever has the turn to close.
+    dropped: Mutex<Vec<u64>>,
 }
 
 impl Connection {
@@ -33,7 +37,9 @@ impl Connection {
         }
         let socket = Socket::connect(server).map_err(broken)?;
         socket.peer().ok_or_else(|| Error::Invalid("the handle is another user's".into()))?;
-        let new = Arc::new(Self { server, socket, serial: 0.into(), turn: Mutex::default() });
+        let (serial, turn, dropped) = Default::default();
+        let new =
+            Arc::new(Self { server, socket, process: std::process::id(), serial, turn, dropped });
         tables().connections.insert(server, Arc::downgrade(&new));
         Ok(new)
     }
@@ -56,9 +62,34 @@ impl Connection {
     }
 
     fn ask(&self, question: Question) -> Result<(u64, Vec<u64>, Vec<File>)> {
-        let _turn = unpoisoned(self.turn.lock());
-        let serial = self.tell(question)?;
-        self.hear(serial, None).map(|(words, files)| (serial, words, files))
+        let mut turn = unpoisoned(self.turn.lock());
+        let answer = self.tell(question).and_then(|serial| Ok((serial, self.hear(serial, None)?)));
+        *turn = None;
+        drop(turn);
+        self.close_dropped();
+        answer.map(|(serial, (words, files))| (serial, words, files))
+    }
+
+    /// It waits for each answer, so that the block is back before this process can say so by other
+    /// means. It waits neither for another thread's import, nor twice for an exporter that has stopped.
+    fn close_dropped(&self) {
+        let dropped = || unpoisoned(self.dropped.lock());
+        let is_late = |serial, patience| {
+            is_readable(&self.socket, Some(patience)).is_ok_and(|is| !is) || {
+                let _ = self.hear(serial, Some(Duration::ZERO));
+                false
+            }
+        };
+        while !dropped().is_empty()
+            && let Ok(mut overdue) = self.turn.try_lock()
+        {
+            *overdue = overdue.filter(|&serial| is_late(serial, Duration::ZERO));
+            let Some(lease) = overdue.is_none().then(|| dropped().pop()).flatten() else { return };
+            *overdue = self
+                .tell(Question::Close { lease })
+                .ok()
+                .filter(|&serial| is_late(serial, CLOSING));
+        }
     }
 }
 
@@ -76,12 +107,10 @@ impl Drop for Connection {
 pub(crate) struct Lease(Arc<Connection>, u64);
 
 impl Drop for Lease {
-    /// It waits for the answer, so that the block is back before this process can say so by other
-    /// means. It does not wait for another thread's import, which may be waiting for a stream.
     fn drop(&mut self) {
-        let turn = self.0.turn.try_lock();
-        if let (Ok(serial), Ok(_)) = (self.0.tell(Question::Close { lease: self.1 }), &turn) {
-            let _ = self.0.hear(serial, Some(CLOSING));
+        if self.0.process == std::process::id() {
+            unpoisoned(self.0.dropped.lock()).push(self.1);
+            self.0.close_dropped();
         }
     }
 }

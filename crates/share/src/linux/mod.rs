@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 
 pub(crate) use client::{Lease, acknowledge, import};
 use millpond_alloc_core::internal::unpoisoned;
-use millpond_alloc_core::{Error, Result};
+use millpond_alloc_core::{Error, Loan, Result};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::{Handle, Offer};
@@ -25,10 +25,11 @@ struct Tables {
 }
 
 struct Listed {
+    /// One for each import that it outlasts its withdrawal for. A pause would fail that import, or
+    /// drop its bytes. They go before the offer, and so before the block.
+    expected: Vec<Loan>,
     offer: Arc<Offer>,
     is_withdrawn: bool,
-    /// How many more imports it outlasts its withdrawal for.
-    expected: u64,
 }
 
 const EMPTY: Tables =
@@ -70,32 +71,31 @@ pub(crate) fn list(offer: Arc<Offer>) -> Result<Handle> {
     let start = || server::start(name).map(|()| name).map_err(|why| failed("serve importers", why));
     let server = tables.server.map_or_else(start, Ok)?;
     tables.server = Some(server);
-    tables.offers.insert(secret, Listed { offer, is_withdrawn: false, expected: 0 });
+    tables.offers.insert(secret, Listed { offer, is_withdrawn: false, expected: Vec::new() });
     Ok(Handle { server, secret })
 }
 
-pub(crate) fn expect_import(handle: Handle) {
-    change(handle.secret, |listed| listed.expected += 1);
+pub(crate) fn expect_import(handle: Handle, loan: Loan) {
+    change(handle.secret, |listed| listed.expected.push(loan));
 }
 
 pub(crate) fn withdraw(handle: Handle) {
     change(handle.secret, |listed| listed.is_withdrawn = true);
 }
 
-/// The offer for an importer who has come for it.
-fn claim(secret: u128) -> Option<Arc<Offer>> {
-    change(secret, |listed| listed.expected = listed.expected.saturating_sub(1))
+/// The offer for an importer who has come for it, with the loan that was kept for one.
+fn claim(secret: u128) -> Option<(Option<Loan>, Arc<Offer>)> {
+    change(secret, |listed| listed.expected.pop())
 }
 
-fn change(secret: u128, change: impl FnOnce(&mut Listed)) -> Option<Arc<Offer>> {
+fn change<T>(secret: u128, change: impl FnOnce(&mut Listed) -> T) -> Option<(T, Arc<Offer>)> {
     let mut tables = tables();
     let listed = tables.offers.get_mut(&secret)?;
-    change(listed);
-    let offer = listed.offer.clone();
-    if listed.is_withdrawn && listed.expected == 0 {
+    let changed = (change(listed), listed.offer.clone());
+    if listed.is_withdrawn && listed.expected.is_empty() {
         tables.offers.remove(&secret);
     }
-    Some(offer)
+    Some(changed)
 }
 
 fn random<const N: usize>() -> Result<[u8; N]> {

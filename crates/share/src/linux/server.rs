@@ -70,8 +70,8 @@ fn answer(
     match question {
         Question::Open { secret } if !grants.contains_key(&serial) => {
             let why = "the exporter does not know this handle: it is stale, or was never given out";
-            let grant =
-                Grant::new(super::claim(secret).ok_or_else(|| Error::Invalid(why.into()))?)?;
+            let claimed = super::claim(secret).ok_or_else(|| Error::Invalid(why.into()))?;
+            let grant = Grant::new(claimed.1.clone())?;
             let (kind, whole) =
                 (grant.offer.backend.facts().kind, grant.handles.iter().map(|one| one.size).sum());
             let words = vec![kind as u64, whole, grant.offset, grant.offer.size];

@@ -51,14 +51,15 @@ fn address(name: u64) -> rustix::io::Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format!("millpond-{name:016x}").as_bytes())
 }
 
+/// With the process that opened it.
 #[derive(Debug)]
-pub(super) struct Socket(OwnedFd);
+pub(super) struct Socket(OwnedFd, u32);
 
 impl Socket {
     fn new(open: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> io::Result<Self> {
         let (mut all, socket) = (Open::lock(), open()?);
         all.0.insert(socket.as_raw_fd());
-        Ok(Self(socket))
+        Ok(Self(socket, std::process::id()))
     }
 
     /// One that only takes up a descriptor.
@@ -139,7 +140,9 @@ impl Drop for Socket {
     fn drop(&mut self) {
         let mut all = Open::lock();
         // A fork between this and the close would keep the connection.
-        let _ = net::shutdown(&self.0, net::Shutdown::Both);
+        if self.1 == std::process::id() {
+            let _ = net::shutdown(&self.0, net::Shutdown::Both);
+        }
         all.0.remove(&self.0.as_raw_fd());
     }
 }

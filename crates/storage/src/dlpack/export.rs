@@ -48,9 +48,15 @@ impl Storage {
             layout,
         };
         let (ready_on, host) = (Some((self.device().clone(), stream)), self.host_ptr());
+        let is_shared = self.hold.0.block.location().is_some_and(|at| at.region.is_shared());
         let export =
             Export { managed, _shape_and_strides: shape_and_strides, _loan: loan, _storage: self };
-        Ok(Tensor { raw: NonNull::from(Box::leak(Box::new(export))).cast(), ready_on, host })
+        Ok(Tensor {
+            raw: NonNull::from(Box::leak(Box::new(export))).cast(),
+            ready_on,
+            host,
+            is_shared,
+        })
     }
 
     /// The layout, and the numbers that it points to.

@@ -108,7 +108,7 @@ impl Tensor {
             Some(host) => Region::new(size, ()).with_host(host),
             None => Region::new(size, ()).with_address(address),
         };
-        Ok((region, dtype, read_only))
+        Ok((if self.is_shared { region.shared() } else { region }, dtype, read_only))
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Tensor {
     /// The host pointer of an export of ours. Pinned memory is described by its page-locked
     /// address, which safe code must not get a slice of.
     host: Option<NonNull<u8>>,
+    /// Whether it is an export of ours that another process may write.
+    is_shared: bool,
 }
 
 // SAFETY: `from_raw` requires a deleter that any thread may call, and ours is one.
@@ -39,7 +41,7 @@ impl Tensor {
     /// is true and unchanged, and its elements are initialised. Nothing else writes them, nor
     /// reads them while storage writes, except work queued on the stream given at import.
     pub unsafe fn from_raw(managed: NonNull<c_void>) -> Self {
-        Self { raw: managed.cast(), ready_on: None, host: None }
+        Self { raw: managed.cast(), ready_on: None, host: None, is_shared: false }
     }
 
     /// Gives up the `DLManagedTensorVersioned *`. Its new owner calls the deleter, once.

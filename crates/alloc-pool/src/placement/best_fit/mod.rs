@@ -209,6 +209,10 @@ impl Placement for BestFit {
         Some(region)
     }
 
+    fn shrink_to_fit(&mut self) -> u64 {
+        self.nodes.shrink_to_fit()
+    }
+
     fn cap_idle(&mut self, cap: Option<u64>) {
         self.idle_cap = cap.unwrap_or(u64::MAX);
         if std::mem::replace(&mut self.counts_idle, cap.is_some()) != cap.is_some() {

@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut, Index, IndexMut};
 
+use crate::blocks::SPARE_RECORDS;
 use crate::piece::{List, Piece, RegionIndex, Slot};
 
 /// The node beyond either end of a region. It reads as taken, so merging needs no special case.
@@ -180,14 +181,34 @@ impl Nodes {
         (0..).zip(&self.0).filter(|(_, node)| node.state == PLANNED).map(|(slot, _)| slot)
     }
 
-    /// Every record in use, but for planned blocks.
-    pub(super) fn all(&self) -> Vec<Slot> {
+    /// Whether each record is in use.
+    fn used(&self) -> Vec<bool> {
         let mut used = vec![true; self.0.len()];
         let mut slot = self[NIL].older;
         while slot != NIL {
             used[slot as usize] = false;
             slot = self[slot].next;
         }
+        used
+    }
+
+    /// Drops the unused records at the end, and returns their bytes. The first ones are then used first.
+    pub(super) fn shrink_to_fit(&mut self) -> u64 {
+        if self.0.len() <= SPARE_RECORDS {
+            return 0;
+        }
+        let used = self.used();
+        let len = used.iter().rposition(|&is| is).map_or(0, |last| last + 1).max(SPARE_RECORDS);
+        self.0.truncate(len);
+        self.0.shrink_to_fit();
+        self[NIL].older = NIL;
+        (1..len).rev().filter(|&slot| !used[slot]).for_each(|slot| self.remove(slot as Slot));
+        ((used.len() - len) * size_of::<Node>()) as u64
+    }
+
+    /// Every record in use, but for planned blocks.
+    pub(super) fn all(&self) -> Vec<Slot> {
+        let used = self.used();
         (1..self.0.len() as Slot)
             .filter(|&slot| used[slot as usize] && self[slot].state != PLANNED)
             .collect()

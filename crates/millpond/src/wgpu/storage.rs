@@ -1,18 +1,9 @@
-//! The wgpu back end, and shorthands that take storage to it.
-//!
-//! ```no_run
-//! use millpond::wgpu::WgpuStorage;
-//! use millpond::{Device, Storage};
-//!
-//! async fn bytes() -> millpond::Result<Vec<u8>> {
-//!     let storage = Storage::from_slice(Device::open("wgpu")?.default_pool()?, &[1u8, 2, 3])?;
-//!     storage.read_back()?.await
-//! }
-//! ```
+//! Shorthands that take storage to the wgpu back end, of whichever version the parent module has.
 
 use millpond_alloc_core::Result;
-pub use millpond_backend_wgpu::*;
 use millpond_storage::AnyBuffer;
+
+use super::{Binding, Encoder, Readback};
 
 /// Binds any buffer on a wgpu device for kernels, and reads it back without blocking.
 pub trait WgpuStorage: AnyBuffer {

@@ -1,41 +1,42 @@
 //! Calls to wgpu whose failures come back as values.
 
+#[cfg_attr(wgpu30, path = "v30.rs")]
+#[cfg_attr(not(wgpu30), path = "v31.rs")]
+mod version;
+
+use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use millpond_alloc_core::{Error, Result};
-use wgpu::wgc::device::Device as CoreDevice;
-use wgpu::wgc::device::queue::Queue as CoreQueue;
+use version::Core;
+pub(crate) use version::{KIND, Submission};
 use wgpu::{Buffer, BufferUsages, ErrorFilter};
+
+type Panic = Box<dyn Any + Send>;
 
 /// wgpu copies, clears and binds in whole words of this many bytes.
 pub(crate) const WORD: u64 = wgpu::COPY_BUFFER_ALIGNMENT;
 
 /// A device and its queue.
-///
-/// `wgpu::Device::poll` panics when the device is lost, and the only other news of a loss is a
-/// callback that belongs to the device's owner. So we poll and ask wgpu's core instead.
 pub(crate) struct Gpu {
     pub(crate) device: wgpu::Device,
     pub(crate) queue: wgpu::Queue,
-    core_device: Arc<CoreDevice>,
-    core_queue: Arc<CoreQueue>,
+    core: Core,
+}
+
+fn foreign_queue() -> Error {
+    Error::Invalid("the wgpu queue belongs to another device".into())
 }
 
 impl Gpu {
     pub(crate) fn new(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
-        let (Some(core_device), Some(core_queue)) = (device.as_core(), queue.as_core()) else {
-            return Err(Error::Unsupported("only wgpu's native devices can be adopted".into()));
-        };
-        if !device.queue().as_core().is_some_and(|own| Arc::ptr_eq(&own, &core_queue)) {
-            return Err(Error::Invalid("the wgpu queue belongs to another device".into()));
-        }
-        Ok(Self { device, queue, core_device, core_queue })
+        Ok(Self { core: Core::new(&device, &queue)?, device, queue })
     }
 
     pub(crate) fn alive(&self) -> Result<()> {
-        if self.core_device.is_valid() {
+        if self.core.is_valid() {
             Ok(())
         } else {
             Err(Error::DeviceLost("the wgpu device was destroyed, or its driver failed".into()))
@@ -65,31 +66,32 @@ impl Gpu {
         self.catching(size, || self.device.create_buffer(&descriptor))
     }
 
-    /// Has `done` called once all submitted work has finished, and gives the index to wait for.
-    pub(crate) fn when_done(&self, done: impl FnOnce() + Send + 'static) -> Option<u64> {
-        self.core_queue.on_submitted_work_done(Box::new(done))
+    /// Gives what to wait for, unless the work has finished already. A user's callback may panic after
+    /// the commands have gone, and they must still be counted.
+    pub(crate) fn submit(
+        &self,
+        commands: Option<wgpu::CommandBuffer>,
+    ) -> (Option<Submission>, Result<Option<Panic>>) {
+        let mut index = None;
+        let submit = AssertUnwindSafe(|| index = Some(self.queue.submit(commands)));
+        let submitted = self.catching(0, || catch_unwind(submit).err());
+        (self.core.after(index), submitted)
     }
 
     /// Runs the callbacks of finished work.
     pub(crate) fn poll(&self) -> Result<()> {
-        self.maintain(wgpu::wgt::PollType::Poll).map(drop)
+        self.maintain(None).map(drop)
     }
 
     /// As [`poll`](Self::poll), once a submission has finished or the time is up.
     /// Says whether it has finished.
-    pub(crate) fn wait(&self, submission: u64, timeout: Option<Duration>) -> Result<bool> {
-        self.maintain(wgpu::wgt::PollType::Wait { submission_index: Some(submission), timeout })
+    pub(crate) fn wait(&self, submission: &Submission, timeout: Option<Duration>) -> Result<bool> {
+        self.maintain(Some((submission, timeout)))
     }
 
-    fn maintain(&self, how: wgpu::wgt::PollType<u64>) -> Result<bool> {
-        let polled = self.core_device.poll(how);
-        self.alive()?;
-        match polled {
-            Err(error) if !matches!(error.to_poll_error(), Some(wgpu::PollError::Timeout)) => {
-                Err(Error::Device(error.to_string()))
-            }
-            polled => Ok(polled.is_ok()),
-        }
+    fn maintain(&self, until: Option<(&Submission, Option<Duration>)>) -> Result<bool> {
+        let polled = self.core.poll(until);
+        self.alive().and(polled)
     }
 }
 

@@ -1,0 +1,34 @@
+//! The pages under a heap's blocks, where the system lets us at them.
+
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+pub(crate) use millpond_backend_cpu::Mapped as Pages;
+
+/// Other systems have no such back end.
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+#[derive(Debug)]
+pub(crate) enum Pages {}
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+mod elsewhere {
+    use millpond_alloc_core::{Block, Result};
+
+    impl super::Pages {
+        pub(crate) const MOVABLE: usize = 1;
+
+        pub(crate) fn for_heap() -> millpond_backend_cpu::Heap {
+            millpond_backend_cpu::Heap::aligned()
+        }
+
+        pub(crate) fn address_limit() -> Option<u64> {
+            None
+        }
+
+        pub(crate) fn advise_block(&self, _: &Block, _: Option<bool>) {}
+
+        pub(crate) unsafe fn discard_from(&self, _: &Block, _: usize) {}
+
+        pub(crate) unsafe fn transplant(&self, _: &Block, _: &Block, _: usize) -> Result<bool> {
+            Ok(false)
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! What the global pool keeps resident. Each test runs itself again, alone in a process.
+#![cfg(all(target_os = "linux", target_pointer_width = "64"))]
+
+use std::hint::black_box;
+use std::process::Command;
+use std::{env, fs, thread};
+
+use millpond_alloc_core::{Request, Result};
+use millpond_alloc_host::GlobalPool;
+use millpond_alloc_pool::{Policy, Pool};
+
+#[global_allocator]
+static HEAP: GlobalPool = GlobalPool::new();
+
+const MIB: usize = 1 << 20;
+
+/// Runs `work` in a new process, after the shell command `first`.
+fn alone(first: &str, work: fn() -> Result<()>) -> Result<()> {
+    if env::var_os("ALONE").is_some() {
+        return work();
+    }
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("{first} && exec \"$0\" --exact \"$1\"")]).env("ALONE", "1");
+    let test = thread::current().name().map(String::from);
+    let output = shell.args(env::current_exe()).args(test).output().expect("there is a shell");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
+    Ok(())
+}
+
+fn mib(figure: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").expect("this is Linux");
+    let line = status.lines().find_map(|line| line.strip_prefix(figure)?.strip_suffix("kB"));
+    line.and_then(|kib| kib[1..].trim().parse::<usize>().ok()).expect("it has the figure") >> 10
+}
+
+#[track_caller]
+fn under(figure: &str, bound: usize) {
+    assert!(mib(figure) < bound, "{figure} is {} MiB", mib(figure));
+}
+
+fn holding(bytes: usize, capacity: usize) -> Vec<u8> {
+    let mut buffer = Vec::with_capacity(capacity);
+    buffer.resize(bytes, 1);
+    black_box(buffer)
+}
+
+#[test]
+fn untouched_capacity_costs_nothing() -> Result<()> {
+    alone("true", || {
+        let mut large = Vec::from_iter((0..64).map(|_| holding(1, 1024 * MIB)));
+        large[0].reserve_exact(2047 * MIB);
+        let _zeros = black_box(vec![0u8; 1024 * MIB]);
+        let _sparse = Vec::from_iter((0..2000).map(|_| holding(100, MIB)));
+        assert!(HEAP.stats()?.live > 66 << 30 && large[0] == [1]);
+        under("VmHWM", 48);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_cap_on_addresses_leaves_room_for_small_blocks_threads_and_one_large_block() -> Result<()> {
+    alone("ulimit -v 3100000", || {
+        let _first = holding(MIB, MIB);
+        let small = || Vec::from_iter((0..2000).map(|_| holding(1000, 1000))).len();
+        let threads: Vec<_> = (0..8).map(|_| thread::spawn(small)).collect();
+        assert_eq!(threads.into_iter().flat_map(|one| one.join()).sum::<usize>(), 16_000);
+        holding(1, 1000 * MIB).reserve_exact(1800 * MIB);
+        assert_eq!(HEAP.stats()?.live, MIB as u64);
+        Ok(())
+    })
+}
+
+#[test]
+fn growing_moves_pages_and_keeps_no_old_copy() -> Result<()> {
+    alone("true", || {
+        let mut both = [Vec::new(), Vec::new()];
+        for chunk in 0..130 * 256 {
+            both.iter_mut().for_each(|one| one.extend_from_slice(&[chunk as u8; 4096]));
+        }
+        let is_right = |(index, chunk): (usize, &[u8])| chunk == [index as u8; 4096];
+        assert!(both.iter().all(|one| one.chunks(4096).enumerate().all(is_right)));
+        under("VmHWM", 260 + 48);
+        Ok(())
+    })
+}
+
+#[test]
+fn shrinking_gives_pages_back() -> Result<()> {
+    alone("true", || {
+        let mut buffer = holding(400 * MIB, 400 * MIB);
+        buffer.truncate(200 * MIB);
+        buffer.shrink_to_fit();
+        under("VmHWM", 400 + 32);
+        under("VmRSS", 200 + 32);
+        assert!(buffer.chunks(4096).all(|chunk| chunk == [1; 4096]));
+        Ok(())
+    })
+}
+
+#[test]
+#[cfg(target_env = "gnu")]
+fn a_trim_gives_small_regions_and_bookkeeping_back() -> Result<()> {
+    alone("true", || {
+        let by_class = [Policy::Pow2, Policy::Bucket, Policy::Direct].map(|p| (p, 64 << 10, 3000));
+        for (policy, size, count) in by_class.into_iter().chain([(Policy::BestFit, 16, 400_000)]) {
+            let pool = Pool::builder(millpond_backend_cpu::open()?).policy(policy).build()?;
+            let blocks = (0..count).map(|_| pool.allocate_zeroed(&Request::new(size)));
+            let blocks = blocks.collect::<Result<Vec<_>>>()?;
+            // It pins the top of the system's heap, as a real program's next block would.
+            let _later = holding(64 << 10, 64 << 10);
+            assert!(mib("VmRSS") > 64, "{policy:?}");
+            blocks.into_iter().try_for_each(|block| pool.deallocate(block))?;
+            HEAP.trim()?;
+            pool.trim()?;
+            under("VmRSS", 32);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn three_thousand_pools_work() -> Result<()> {
+    alone("true", || {
+        let cpu = millpond_backend_cpu::open()?;
+        let pools = (0..3000).map(|_| Pool::builder(&cpu).build()).collect::<Result<Vec<_>>>()?;
+        for pool in &pools {
+            pool.deallocate(pool.allocate(&Request::new(4 << 20))?)?;
+        }
+        Ok(())
+    })
+}
