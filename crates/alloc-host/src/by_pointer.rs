@@ -60,13 +60,17 @@ impl ByPointer {
         } else {
             self.pool.allocate(&request)
         }?;
-        self.advise(&block, Some(!is_zeroed));
+        self.advise(&block, !is_zeroed);
         self.keep(block)
             .ok_or_else(|| Error::Unsupported("the block has no pointer of its own".into()))
     }
 
-    fn advise(&self, block: &Block, is_filled_in_order: Option<bool>) {
+    fn advise(&self, block: &Block, is_filled_in_order: bool) {
         self.pages().inspect(|pages| pages.advise_block(block, is_filled_in_order));
+    }
+
+    fn forget(&self, block: &Block) -> bool {
+        self.pages().is_none_or(|pages| pages.forget_block(block))
     }
 
     /// Gives the block at `to` the first `len` bytes of that at `from`, and frees the latter. If it
@@ -76,6 +80,9 @@ impl ByPointer {
     /// Both are the caller's and have that many bytes. `from` is in the table, and `to` may be.
     pub(crate) unsafe fn relocate(&self, from: *mut u8, to: *mut u8, len: usize) -> bool {
         let [old, new] = [from, to].map(|at| self.blocks.remove(at.addr() as u64));
+        // Before any byte moves, so that a sparse block is not copied onto huge pages.
+        let is_filled_in_order = old.as_ref().is_none_or(|old| self.forget(old));
+        new.as_ref().inspect(|new| _ = self.forget(new));
         let moved = match (self.pages(), &old, &new) {
             // SAFETY: the caller's promise is passed on.
             (Some(pages), Some(old), Some(new)) => unsafe { pages.transplant(old, new, len) },
@@ -84,7 +91,7 @@ impl ByPointer {
         // SAFETY: as above.
         unsafe {
             if let Ok(false) = moved {
-                std::ptr::copy_nonoverlapping(from, to, len);
+                Pages::copy_sparsely(from, to, len);
             }
             if let (Some(pages), Some(old), Ok(_)) = (self.pages(), &old, &moved)
                 && old.size() as usize >= len + Pages::MOVABLE
@@ -93,8 +100,10 @@ impl ByPointer {
             }
         }
         // Moved pages bring their old advice with them.
-        new.as_ref()
-            .inspect(|new| [None, Some(true)].into_iter().for_each(|is| self.advise(new, is)));
+        if let Some(kept) = if moved.is_ok() { &new } else { &old } {
+            self.forget(kept);
+            self.advise(kept, is_filled_in_order);
+        }
         // Neither can be refused: both are still live, so no other has taken their addresses.
         old.into_iter()
             .chain(new.filter(|_| moved.is_ok()))
@@ -130,13 +139,13 @@ impl ByPointer {
     /// Blocks cannot shrink, so one suits a smaller size only if at most a quarter would go unused.
     pub(crate) fn resize(&self, pointer: *mut u8, size: usize) -> Option<bool> {
         let (mut block, size) = (self.blocks.remove(pointer.addr() as u64)?, size as u64);
-        self.advise(&block, None);
+        let is_filled_in_order = self.forget(&block);
         // Growing may run the user's out-of-memory handler, and the block must outlast its panic.
         let suits = catch_unwind(AssertUnwindSafe(|| match block.size().checked_sub(size) {
             Some(unused) => unused <= block.size() / 4,
             None => self.pool.grow(&mut block, size).is_ok(),
         }));
-        self.advise(&block, Some(true));
+        self.advise(&block, is_filled_in_order);
         // Cannot be refused: the block is still live, so no other has taken its address.
         let _ = self.blocks.insert(block);
         Some(suits.unwrap_or_else(|panic| resume_unwind(panic)))
@@ -155,7 +164,7 @@ impl ByPointer {
     }
 
     fn give_back(&self, block: Block) {
-        self.advise(&block, None);
+        self.forget(&block);
         // Only another allocator's block is refused, and these all came from this one.
         let _ = self.pool.deallocate(block);
     }

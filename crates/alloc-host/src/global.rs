@@ -54,8 +54,23 @@ pub struct GlobalPool<S = System> {
     setup: fn(Pool) -> Result<Pool>,
     setup_began: OnceLock<Instant>,
     large: OnceLock<Result<ByPointer, String>>,
-    /// Larger blocks are left to `S`, unless the pool has a limit.
-    largest: OnceLock<u64>,
+    room: OnceLock<Room>,
+}
+
+/// What the process may have. The system is the judge of a block that is larger than memory, and under
+/// a cap on addresses it can resize one without needing room for two, and gives each back by itself.
+struct Room {
+    memory: u64,
+    addresses: Option<u64>,
+}
+
+impl Room {
+    fn suits(&self, pool: &Pool, size: u64, contents: Contents) -> bool {
+        // The system counts only what a block gains when it doubles.
+        let new = if let Contents::Moved = contents { size / 2 } else { size };
+        let is_modest = |cap| size <= cap / ADDRESS_SHARE && pool.stats().live <= cap / 8;
+        new <= self.memory && self.addresses.is_none_or(is_modest)
+    }
 }
 
 impl GlobalPool {
@@ -80,7 +95,7 @@ impl<S> GlobalPool<S> {
             setup: Ok,
             setup_began: OnceLock::new(),
             large: OnceLock::new(),
-            largest: OnceLock::new(),
+            room: OnceLock::new(),
         }
     }
 
@@ -150,8 +165,8 @@ impl<S> GlobalPool<S> {
     fn set_up(&self) {
         let (_mark, setup) = (Bookkeeping::begin(), self.setup);
         let make = || {
-            let (pool, largest) = default_pool()?;
-            self.largest.get_or_init(|| largest);
+            let (pool, room) = default_pool()?;
+            self.room.get_or_init(|| room);
             ByPointer::new(gate::around(setup(gate::around(pool))?))
         };
         // What was thrown is leaked: its own drop could panic, and unwind out of `alloc`.
@@ -181,7 +196,7 @@ impl<S> GlobalPool<S> {
         let large = self.large().ok()?;
         guarded(|| {
             let size = layout.size() as u64;
-            if self.largest.get().is_some_and(|&most| size > most)
+            if self.room.get().is_some_and(|room| !room.suits(&large.pool, size, contents))
                 && large.pool.stats().limit.is_none()
             {
                 return None;
@@ -225,14 +240,13 @@ impl<S> GlobalPool<S> {
     }
 }
 
-/// The pool, and the largest block that suits it. The system is the judge of one that is larger than
-/// memory, and under a cap on addresses it can resize one without needing room for two.
-fn default_pool() -> Result<(Pool, u64)> {
+fn default_pool() -> Result<(Pool, Room)> {
     let memory = millpond_backend_cpu::open()?.facts().total;
-    let addresses = Pages::address_limit().map_or(u64::MAX, |cap| cap / ADDRESS_SHARE);
+    let addresses = Pages::address_limit();
+    let share = addresses.map_or(u64::MAX, |cap| cap / ADDRESS_SHARE);
     let max_cached = if memory == u64::MAX { 1 << 30 } else { memory / 4 };
     let builder = Pool::builder(Arc::new(Pages::for_heap())).policy(Policy::BestFit);
-    Ok((builder.max_cached(max_cached.min(addresses)).build()?, memory.min(addresses)))
+    Ok((builder.max_cached(max_cached.min(share)).build()?, Room { memory, addresses }))
 }
 
 /// Works inside the gate. A global allocator must not unwind, so a panic ends the process.

@@ -23,7 +23,16 @@ mod elsewhere {
             None
         }
 
-        pub(crate) fn advise_block(&self, _: &Block, _: Option<bool>) {}
+        pub(crate) fn advise_block(&self, _: &Block, _: bool) {}
+
+        pub(crate) fn forget_block(&self, _: &Block) -> bool {
+            true
+        }
+
+        pub(crate) unsafe fn copy_sparsely(from: *mut u8, to: *mut u8, len: usize) {
+            // SAFETY: the caller's promise is passed on.
+            unsafe { std::ptr::copy_nonoverlapping(from, to, len) }
+        }
 
         pub(crate) unsafe fn discard_from(&self, _: &Block, _: usize) {}
 

@@ -129,3 +129,42 @@ fn three_thousand_pools_work() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn zeros_that_are_only_read_or_touched_here_and_there_cost_nothing() -> Result<()> {
+    alone("true", || {
+        let zeros = || black_box(vec![0u8; 512 * MIB]);
+        assert!(zeros().iter().step_by(4096).all(|&byte| byte == 0));
+        let mut sparse = zeros();
+        for _ in 0..2 {
+            let _wall = holding(1, 64 * MIB);
+            sparse.reserve_exact(sparse.capacity() - sparse.len() + 4096);
+            sparse.iter_mut().step_by(2 * MIB).for_each(|byte| *byte += 1);
+        }
+        assert_eq!(sparse[2 * MIB..][..2], [2, 0]);
+        under("VmHWM", 48);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_block_of_the_pool_doubles_past_the_machines_memory() -> Result<()> {
+    alone("true", || {
+        let size = millpond_backend_cpu::open()?.facts().total as usize / 4 * 3;
+        let (mut large, _wall) = (holding(1, size), holding(1, 64 * MIB));
+        assert!(large.try_reserve_exact(2 * size).is_ok() && large == [1]);
+        Ok(())
+    })
+}
+
+#[test]
+fn under_a_cap_on_addresses_a_few_blocks_pin_little_and_a_move_touches_nothing() -> Result<()> {
+    alone("ulimit -v 4194304", || {
+        let all = Vec::from_iter((0..3000).map(|_| holding(1, MIB)));
+        let _few = Vec::from_iter(all.into_iter().step_by(32));
+        let mut large = holding(1, 100 * MIB);
+        assert!(large.try_reserve_exact(2048 * MIB).is_ok() && large == [1]);
+        under("VmHWM", 48);
+        Ok(())
+    })
+}

@@ -29,6 +29,7 @@ pub(crate) struct Staging {
 struct Ring {
     /// Zero until the first upload.
     start: usize,
+    has_asked: bool,
     /// Oldest first.
     uploads: VecDeque<(Range<usize>, Fence)>,
 }
@@ -68,7 +69,9 @@ impl Staging {
         let entered = streams.context.enter()?;
         let mut start = ptr::null_mut();
         // SAFETY: the pointer is to a local.
-        if ring.start == 0 && unsafe { call!(cuMemHostAlloc(&mut start, RING, 0)) }.is_ok() {
+        if !mem::replace(&mut ring.has_asked, true)
+            && unsafe { call!(cuMemHostAlloc(&mut start, RING, 0)) }.is_ok()
+        {
             ring.start = start.expose_provenance();
         }
         while ring.room_for(len).is_none()
@@ -95,7 +98,7 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        let Ring { start, uploads } = mem::take(&mut *lock(&self.ring));
+        let Ring { start, uploads, .. } = mem::take(&mut *lock(&self.ring));
         let has_ended = |&(_, fence): &_| {
             matches!(self.streams.wait(fence), Ok(()) | Err(Error::DeviceLost(_)))
         };

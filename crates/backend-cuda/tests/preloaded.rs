@@ -145,3 +145,15 @@ fn a_graph_gets_the_drivers_memory_and_no_shortage_spoils_its_capture() -> Outco
     assert_eq!((first_byte(output, &stream)?, call!(cuMemFreeAsync(output, raw))), (7, 0));
     Ok(())
 }
+
+#[test]
+fn idle_memory_gives_way_to_a_plain_allocation() -> Outcome {
+    let (_session, context) = start()?;
+    let (stream, mut address) = (context.new_stream()?, 0u64);
+    let size = result::mem_get_info()?.0 / 3 * 2;
+    assert_eq!(call!(cuMemAllocAsync(&raw mut address, size, stream.cu_stream())), 0);
+    assert_eq!(call!(cuMemFreeAsync(address, stream.cu_stream())), 0);
+    assert_eq!(call!(cuMemAlloc_v2(&raw mut address, size)), 0);
+    assert_eq!((call!(cuMemFree_v2(address)), figures()?), (0, [0, 0]));
+    Ok(())
+}

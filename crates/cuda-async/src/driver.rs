@@ -7,7 +7,7 @@ use millpond::cuda::cudarc::driver::sys::CUstream;
 use millpond::{Error, Result};
 
 pub(crate) const INVALID_VALUE: u32 = 1;
-const OUT_OF_MEMORY: u32 = 2;
+pub(crate) const OUT_OF_MEMORY: u32 = 2;
 pub(crate) const NOT_FOUND: u32 = 500;
 const UNKNOWN: u32 = 999;
 

@@ -7,7 +7,7 @@
 mod driver;
 mod gpu;
 
-use driver::{INVALID_VALUE, driver, is_capturing, per_thread};
+use driver::{INVALID_VALUE, OUT_OF_MEMORY, driver, is_capturing, per_thread};
 use gpu::Gpu;
 use millpond::cuda::cudarc::driver::sys::CUstream;
 
@@ -50,6 +50,18 @@ unsafe extern "C" fn cuMemAllocAsync_ptsz(out: *mut u64, size: usize, stream: CU
 unsafe extern "C" fn cuMemFreeAsync_ptsz(address: u64, stream: CUstream) -> u32 {
     // SAFETY: the caller's promise is passed on.
     unsafe { cuMemFreeAsync(address, per_thread(stream)) }
+}
+
+/// The driver's own pool would give way to such a request.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemAlloc_v2(out: *mut u64, size: usize) -> u32 {
+    // SAFETY: the caller lends `out` for writing.
+    let ask = || unsafe { driver!(cuMemAlloc_v2(out, size)) };
+    let made_room = |gpu: &Gpu| gpu.pool.trim().is_ok_and(|bytes| bytes > 0);
+    match ask() {
+        OUT_OF_MEMORY if Gpu::current().is_some_and(made_room) => ask(),
+        code => code,
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -120,4 +132,16 @@ unsafe extern "C" fn cuStreamEndCapture(stream: CUstream, graph: usize) -> u32 {
         Gpu::current().filter(|_| !is_capturing(stream)).inspect(|gpu| gpu.end_capture(stream));
         code
     }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuStreamBeginCapture_v2_ptsz(stream: CUstream, mode: u32) -> u32 {
+    // SAFETY: the caller's promise is passed on.
+    unsafe { cuStreamBeginCapture_v2(per_thread(stream), mode) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuStreamEndCapture_ptsz(stream: CUstream, graph: usize) -> u32 {
+    // SAFETY: the caller's promise is passed on.
+    unsafe { cuStreamEndCapture(per_thread(stream), graph) }
 }

@@ -16,7 +16,6 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use bytemuck::Pod;
 use millpond_alloc_core::{Backend, DType, Element, Error, Fence, Result};
@@ -78,7 +77,7 @@ impl<B: AnyBuffer + ?Sized> CudaStorage for B {}
 /// A copy to or from pinned storage, which it owns. Dropping or forgetting it is harmless: the
 /// pinned block is not reused before the copy ends.
 ///
-/// It is a future too. No thread is started to wake its task, so each poll naps briefly and wakes that.
+/// It is a future too. No thread is started to wake its task, so each poll wakes that at once.
 #[derive(Debug)]
 pub struct Transfer {
     /// Until it has been given back.
@@ -113,7 +112,7 @@ impl Future for Transfer {
         if self.is_done()? {
             return Poll::Ready(self.finish());
         }
-        std::thread::sleep(Duration::from_micros(20));
+        std::thread::yield_now();
         task.waker().wake_by_ref();
         Poll::Pending
     }

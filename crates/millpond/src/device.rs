@@ -37,10 +37,12 @@ struct Shared {
 }
 
 impl Drop for Shared {
-    /// The pool may be out of everyone's reach now, and must not hold memory for ever.
+    /// The pool may be out of everyone's reach now, and must not hold memory for ever. One that has
+    /// not been used yet was asked for in passing, by someone who keeps only the pool.
     fn drop(&mut self) {
         if let Some(pool) = self.lasting_pool.get()
             && self.backend.facts().kind != MemoryKind::Null
+            && pool.stats().peak_reserved > 0
         {
             let _ = pool.set_max_cached(Some(0)).and_then(|()| pool.trim());
         }
@@ -122,7 +124,7 @@ impl Device {
     /// [`Settings`] in `MILLPOND_CONF`. Its limit is that of the device's [budget](Self::budget).
     ///
     /// It lasts until the process ends, and so then does its back end. If that came from
-    /// [`new`](Self::new), the pool caches nothing once the last handle to the device is gone.
+    /// [`new`](Self::new), a pool that has been used caches nothing once the device is dropped.
     ///
     /// # Errors
     ///

@@ -52,7 +52,8 @@ fn a_raw_handle_keeps_its_block() -> Result<()> {
 #[test]
 fn results_of_foreign_memory_go_to_the_pool_that_it_was_given() -> Result<()> {
     let pool = pool()?;
-    let mut weights = Storage::from_owner(vec![1u8; 100], DType::U8)?.with_allocator(&pool)?;
+    let mut weights = Storage::from_owner(vec![1u8; 100], DType::U8)?;
+    weights.set_allocator(&pool)?;
     assert_eq!(Device::new(weights.device()), Device::open("cpu")?);
     assert!(Storage::zeros(weights.allocator(), &[5 << 20], DType::U8).is_err());
     // SAFETY: the view is not used.
@@ -61,9 +62,9 @@ fn results_of_foreign_memory_go_to_the_pool_that_it_was_given() -> Result<()> {
     weights.make_mut()?;
     assert_eq!(pool.stats().live, 100);
 
-    assert!(weights.with_allocator(&pool).is_err());
+    assert!(weights.set_allocator(&pool).is_err());
     let elsewhere = Device::open("null")?.default_pool()?;
-    assert!(Storage::from_vec(vec![1u8])?.with_allocator(elsewhere).is_err());
+    assert!(Storage::from_vec(vec![1u8])?.set_allocator(elsewhere).is_err());
     Ok(())
 }
 
@@ -71,5 +72,19 @@ fn results_of_foreign_memory_go_to_the_pool_that_it_was_given() -> Result<()> {
 fn a_default_pool_outlives_the_handle_that_gave_it() -> Result<()> {
     let pool = Device::open("cpu")?.default_pool()?;
     assert_eq!(Storage::from_slice(pool, &[1u8])?.to_bytes()?, [1]);
+    Ok(())
+}
+
+#[test]
+fn an_adopted_devices_pool_caches_until_a_device_that_used_it_is_dropped() -> Result<()> {
+    let adopt = || Device::new(std::sync::Arc::new(millpond_backend_cpu::Heap::aligned()));
+    let (device, alone) = (adopt(), adopt().default_pool()?);
+    let pool = device.default_pool()?;
+    for pool in [alone, pool] {
+        Storage::zeros(pool, &[1 << 20], DType::U8)?;
+        assert!(pool.stats().cached > 0);
+    }
+    drop(device);
+    assert_eq!(pool.stats().reserved, 0);
     Ok(())
 }

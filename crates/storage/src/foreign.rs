@@ -114,7 +114,7 @@ impl Storage {
     /// counts as being on that pool's device, and its own bytes stay where they are, in no pool's stats.
     ///
     /// It must be the only handle, and the pool be on the same device, or both be in host memory.
-    pub fn with_allocator(mut self, allocator: impl ToAllocator) -> Result<Self> {
+    pub fn set_allocator(&mut self, allocator: impl ToAllocator) -> Result<()> {
         let (pool, own) = (allocator.to_allocator(), self.device().clone());
         let is_host = |device: &Arc<dyn Backend>| {
             device.facts().kind == MemoryKind::Host && device.facts().reuse == Reuse::Immediate
@@ -127,7 +127,7 @@ impl Storage {
         }
         let keeper = Arc::get_mut(&mut self.hold.0).ok_or(Error::Shared)?.keeper();
         match keeper.map(|keeper| keeper.home.set(pool)) {
-            Some(Ok(())) => Ok(self),
+            Some(Ok(())) => Ok(()),
             _ => Err(Error::Invalid("the storage has a pool already; use `copy_to`".into())),
         }
     }

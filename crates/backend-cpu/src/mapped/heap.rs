@@ -1,9 +1,11 @@
 //! What a heap needs, whose blocks may be mostly untouched: huge pages only where the bytes will be,
 //! and zeroing and moving that make no page resident.
 
+use std::collections::BTreeMap;
 use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::Mutex;
 
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{Block, Location, Result};
 
 use super::os::{self, Pointer};
@@ -17,7 +19,10 @@ const SMALL_PAGES: usize = 4 * PAGE;
 /// Each block with huge pages divides a mapping, of which a process has few.
 const MOST_ADVISED: usize = 4096;
 
-static LARGE_BLOCKS: AtomicUsize = AtomicUsize::new(0);
+/// By address, whether each block that is large enough for huge pages is filled in order.
+static LARGE_BLOCKS: Mutex<BTreeMap<usize, bool>> = Mutex::new(BTreeMap::new());
+
+static ZEROS: [u8; 4096] = [0; 4096];
 
 /// The bytes of a block, if they are private pages of a range.
 fn bytes_of(block: &Block) -> Option<(Pointer, usize)> {
@@ -47,26 +52,44 @@ impl Mapped {
         os::address_limit()
     }
 
-    /// Notes a new block, or with `None` one that is about to be freed or resized. A block that was
-    /// asked for zeroed may be touched anywhere, so it does not count as `Some(true)`: filled in order.
-    pub fn advise_block(&self, block: &Block, is_filled_in_order: Option<bool>) {
-        let bytes = bytes_of(block).filter(|_| self.is_lazy && self.huge);
-        let Some((start, (offset, len))) =
-            bytes.and_then(|(start, len)| Some((start, whole(start, SMALL_PAGES, len, PAGE)?)))
-        else {
-            return;
-        };
+    /// The part of a block that may have huge pages.
+    fn huge_part(&self, block: &Block) -> Option<(Pointer, usize)> {
+        let (start, len) = bytes_of(block).filter(|_| self.is_lazy && self.huge)?;
         // SAFETY: it lies in the block.
-        let rest = unsafe { start.add(offset) };
-        match is_filled_in_order {
-            Some(is) if LARGE_BLOCKS.fetch_add(1, Relaxed) < MOST_ADVISED && is => {
-                os::advise(rest, len, true)
-            }
-            Some(_) => {}
-            None => {
-                LARGE_BLOCKS.fetch_sub(1, Relaxed);
-                // Those that it has touched stay huge.
-                os::advise(rest, len, false);
+        whole(start, SMALL_PAGES, len, PAGE)
+            .map(|(offset, len)| (unsafe { start.add(offset) }, len))
+    }
+
+    /// Notes a new block. One that was asked for zeroed may be touched anywhere, and not in order.
+    pub fn advise_block(&self, block: &Block, is_filled_in_order: bool) {
+        let Some((start, len)) = self.huge_part(block) else { return };
+        let mut all = lock(&LARGE_BLOCKS);
+        all.insert(start.addr().get(), is_filled_in_order);
+        if is_filled_in_order && all.len() <= MOST_ADVISED {
+            os::advise(start, len, true);
+        }
+    }
+
+    /// Undoes that, before a free or a resize. Returns what it was told, or `true` for a small block.
+    pub fn forget_block(&self, block: &Block) -> bool {
+        let Some((start, len)) = self.huge_part(block) else { return true };
+        // Those that it has touched stay huge.
+        os::advise(start, len, false);
+        lock(&LARGE_BLOCKS).remove(&start.addr().get()).unwrap_or(true)
+    }
+
+    /// Copies, but writes no zeros over zeros, so untouched pages stay so.
+    ///
+    /// # Safety
+    /// As for [`ptr::copy_nonoverlapping`].
+    pub unsafe fn copy_sparsely(from: *mut u8, to: *mut u8, len: usize) {
+        for at in (0..len).step_by(ZEROS.len()) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let (from, to, len) = (from.add(at), to.add(at), ZEROS.len().min(len - at));
+                if !is_zero(from, len) || !is_zero(to, len) {
+                    ptr::copy_nonoverlapping(from, to, len);
+                }
             }
         }
     }
@@ -103,33 +126,24 @@ impl Mapped {
             unsafe {
                 let outcome =
                     self.move_some(pages, &mut moved, |from, to| os::remap(from, to, PAGE));
-                outcome.inspect_err(|_| copy_sparsely(target, source, moved))?;
+                outcome.inspect_err(|_| {
+                    Self::copy_sparsely(target.as_ptr(), source.as_ptr(), moved)
+                })?;
             }
         }
         // SAFETY: as above.
-        unsafe { copy_sparsely(source.add(moved), target.add(moved), len - moved) };
+        unsafe {
+            Self::copy_sparsely(source.add(moved).as_ptr(), target.add(moved).as_ptr(), len - moved)
+        };
         Ok(true)
     }
 }
 
-/// Copies, but writes no zeros over zeros, so untouched pages stay so.
-///
 /// # Safety
-/// As for [`ptr::copy_nonoverlapping`], in mapped memory.
-unsafe fn copy_sparsely(from: Pointer, to: Pointer, len: usize) {
-    static ZEROS: [u8; 4096] = [0; 4096];
-    for at in (0..len).step_by(ZEROS.len()) {
-        // SAFETY: the caller's promise. To C, mapped bytes are never uninitialised.
-        unsafe {
-            let (from, to, len) = (from.add(at), to.add(at), ZEROS.len().min(len - at));
-            let is_zero = |bytes: Pointer| {
-                libc::memcmp(bytes.as_ptr().cast(), ZEROS.as_ptr().cast(), len) == 0
-            };
-            if !is_zero(from) || !is_zero(to) {
-                ptr::copy_nonoverlapping(from.as_ptr(), to.as_ptr(), len);
-            }
-        }
-    }
+/// So many bytes are mapped there, and no more than a small page.
+unsafe fn is_zero(bytes: *const u8, len: usize) -> bool {
+    // SAFETY: the caller's promise. To C, mapped bytes are never uninitialised.
+    unsafe { libc::memcmp(bytes.cast(), ZEROS.as_ptr().cast(), len) == 0 }
 }
 
 /// Zeroes bytes of a range, and leaves alone the pages that are not resident. Returns whether it did.
@@ -156,7 +170,11 @@ pub(super) unsafe fn zero(at: Location<'_>, len: usize) -> bool {
             for run in states.chunk_by(|a, b| (a ^ b) & 1 == 0) {
                 let (first, bytes) = (start.add(done), run.len() * page);
                 if run[0] & 1 == 1 {
-                    first.write_bytes(0, bytes)
+                    // A page that was only read counts as resident, and takes no memory until written.
+                    let pages = (0..bytes).step_by(ZEROS.len()).map(|at| first.add(at).as_ptr());
+                    pages
+                        .filter(|&at| !is_zero(at, ZEROS.len()))
+                        .for_each(|at| at.write_bytes(0, ZEROS.len()));
                 } else {
                     clear(first, bytes)
                 }

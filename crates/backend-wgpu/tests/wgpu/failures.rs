@@ -19,7 +19,9 @@ fn out_of_memory_is_an_error_and_the_invalid_buffer_is_not_kept() {
         let tight = (1..100).find_map(|percent| {
             let mut instance = instance();
             instance.memory_budget_thresholds.for_resource_creation = Some(percent);
-            let (device, queue) = own_device(&gpu, instance, gpu.device().limits()).ok()?;
+            // wgpu 30 leaks a semaphore when it fails to open a device, before any call of ours.
+            let opened = own_device(&gpu, instance, gpu.device().limits());
+            let (device, queue) = opened.inspect_err(|_| lock(&MESSAGES).clear()).ok()?;
             let pool = Pool::builder(Wgpu::adopt(device, queue).ok()?).build().ok()?;
             pool.deallocate(pool.allocate(&Request::new(512 << 20)).ok()?).ok()?;
             Some(pool)
