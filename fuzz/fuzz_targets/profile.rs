@@ -1,4 +1,4 @@
-//! PyTorch's profiler JSON.
+//! PyTorch's profiles, and snapshots that were saved as JSON.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -11,6 +11,7 @@ pub fn check_trace(bytes: &[u8]) {
     let again = Trace::read(&csv[..], "csv").expect("our own CSV");
     let totals = |trace: &Trace| (trace.peak_live(), trace.event_count(), trace.step_count());
     assert_eq!(totals(&again), totals(&trace));
+    assert_eq!(again.recorded().earlier, trace.recorded().earlier);
     // Only the warning of a `lost` row is kept.
     let lost: Vec<_> =
         trace.warnings().iter().filter(|w| w.contains("INCOMPLETE")).cloned().collect();

@@ -22,7 +22,7 @@ pub(crate) fn run(arguments: &[String]) -> Result<()> {
     process::run(Environment::prepare()?.python(80 * GIB, 4096).args(arguments))
 }
 
-/// The package's tests, and the everyday ones again on PyTorch's own allocator.
+/// The package's tests, and the everyday ones and the reports' again on PyTorch's own allocator.
 pub(crate) fn tests(filters: &[String]) -> Result<Vec<Command>> {
     let environment = Environment::prepare()?;
     let tests = |enable, filters: &[String]| {
@@ -31,7 +31,8 @@ pub(crate) fn tests(filters: &[String]) -> Result<Vec<Command>> {
         command.arg(root().join("python/tests/run.py")).args(filters);
         command
     };
-    let native = filters.is_empty().then(|| tests("0", &["test_everyday".into()]));
+    let native =
+        filters.is_empty().then(|| tests("0", &["test_everyday".into(), "test_reports".into()]));
     Ok(native.into_iter().chain([tests("1", filters)]).collect())
 }
 

@@ -69,6 +69,8 @@ pub struct Demand<'a> {
     pub align: Option<u64>,
     /// What the block is for.
     pub label: Option<&'a str>,
+    /// The calls that led to it: a frame on each line, innermost first.
+    pub stack: Option<&'a str>,
     /// Whether the block was expected to outlive many steps.
     pub long_lived: bool,
 }
@@ -76,6 +78,6 @@ pub struct Demand<'a> {
 impl Demand<'_> {
     /// A plain request for `size` bytes on the default stream.
     pub const fn new(size: u64) -> Self {
-        Self { size, stream: 0, align: None, label: None, long_lived: false }
+        Self { size, stream: 0, align: None, label: None, stack: None, long_lived: false }
     }
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use crate::error::Fault;
 use crate::input::budget::{Budget, Room};
-use crate::{Demand, Event, InvalidEvent, Trace, TraceBuilder};
+use crate::{Changes, Demand, Event, InvalidEvent, Trace, TraceBuilder};
 
 const MAX_DEVICES: usize = 4096;
 /// Labels the blocks that are older than the log and have no stack of their own.
@@ -23,20 +23,67 @@ pub(crate) enum Action {
     Trim,
 }
 
+/// Where a block was allocated.
+#[derive(Debug)]
+pub(crate) struct Site {
+    label: Option<Rc<str>>,
+    stack: Option<Rc<str>>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Entry {
     pub(crate) action: Action,
     pub(crate) address: u64,
     pub(crate) size: u64,
     pub(crate) stream: u64,
-    pub(crate) label: Option<Rc<str>>,
+    pub(crate) site: Option<Rc<Site>>,
     /// How many steps ended before it.
     pub(crate) step: usize,
 }
 
 impl Entry {
     fn demand(&self) -> Demand<'_> {
-        Demand { stream: self.stream, label: self.label.as_deref(), ..Demand::new(self.size) }
+        let site = self.site.as_deref();
+        let label = site.and_then(|site| site.label.as_deref());
+        let stack = site.and_then(|site| site.stack.as_deref());
+        Demand { stream: self.stream, label, stack, ..Demand::new(self.size) }
+    }
+}
+
+/// One of the allocator's figures, known by its last value and by how it changed before that.
+#[derive(Debug, Default)]
+pub(crate) struct Level {
+    pub(crate) at_end: u64,
+    /// After so many entries, by so many bytes.
+    changes: Vec<(usize, i64)>,
+}
+
+impl Level {
+    pub(crate) fn change(&mut self, after: usize, by: i128, budget: &Budget) -> io::Result<()> {
+        let by = by.clamp(-(i64::MAX as i128), i64::MAX.into()) as i64;
+        if self.changes.pop_if(|last| *last == (after, -by)).is_some() || by == 0 {
+            return Ok(());
+        }
+        budget.push(&mut self.changes, (after, by))
+    }
+
+    /// Each value, with the count of entries before it. None if it is always 0.
+    fn values(&self) -> impl Iterator<Item = (usize, u64)> {
+        let growth: i128 = self.changes.iter().map(|&(_, by)| i128::from(by)).sum();
+        let mut value = (i128::from(self.at_end) - growth).max(0);
+        let first = (self.at_end > 0 || !self.changes.is_empty()).then_some((0, 0));
+        first.into_iter().chain(self.changes.iter().copied()).map(move |(after, by)| {
+            value += i128::from(by);
+            (after, value.clamp(0, u64::MAX.into()) as u64)
+        })
+    }
+
+    /// `events` has the count of events after each count of entries.
+    fn by_event(&self, events: &[u32]) -> io::Result<Changes> {
+        let mut changes = Vec::new();
+        changes.make_room(self.changes.len() + 1)?;
+        changes.extend(self.values().map(|(after, bytes)| (events[after].into(), bytes)));
+        Ok(changes)
     }
 }
 
@@ -48,7 +95,11 @@ pub(crate) struct History {
     pub(crate) live_at_end: Vec<Entry>,
     /// The bytes that were live before the first entry, if the file counts them.
     pub(crate) bytes_at_start: u64,
-    pub(crate) peak_reserved: Option<u64>,
+    pub(crate) reserved: Level,
+    pub(crate) waiting: Level,
+    pub(crate) in_graphs: Level,
+    /// The last failure on a full device: the count of entries before it, and the device's free bytes.
+    pub(crate) full: Option<(usize, u64)>,
     pub(crate) steps: usize,
 }
 
@@ -65,8 +116,8 @@ impl History {
         }
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
     }
 
     /// Events come first: a device that only holds memory has little to replay.
@@ -83,7 +134,7 @@ impl History {
             mentioned.make_room(1)?;
             if names_block && mentioned.insert(entry.address) && entry.action != Action::Alloc {
                 // Its stack, if it has one, may be that of the free.
-                budget.push(&mut earlier, Entry { label: None, ..entry.clone() })?;
+                budget.push(&mut earlier, Entry { site: None, ..entry.clone() })?;
             }
         }
         for block in self.live_at_end.iter().filter(|block| !mentioned.contains(&block.address)) {
@@ -105,9 +156,14 @@ impl History {
             numbering.alloc(None, Demand { label: Some(EARLIER), ..Demand::new(unlisted) })?;
         }
         for block in &earlier {
-            let label = block.label.as_deref().or(Some(EARLIER));
+            let label = block.demand().label.or(Some(EARLIER));
             numbering.alloc(Some(block.address), Demand { label, ..block.demand() })?;
         }
+        numbering.builder.start_recording();
+        // A trace's rows are within 32 bits.
+        let mut events = Vec::new();
+        events.make_room(self.entries.len() + 1)?;
+        events.push(numbering.builder.event_count() as u32);
         for entry in &self.entries {
             numbering.reach_step(entry.step)?;
             match entry.action {
@@ -117,6 +173,7 @@ impl History {
                 Action::Fail => numbering.push(Event::Fail(entry.demand()))?,
                 Action::Trim => numbering.push(Event::Trim)?,
             }
+            events.push(numbering.builder.event_count() as u32);
         }
         numbering.reach_step(steps.max(self.steps))?;
         for block in &self.live_at_end {
@@ -125,7 +182,14 @@ impl History {
             numbering.gaps += u64::from(lost);
         }
         let mut trace = numbering.builder.finish();
-        trace.recorded_reserved = self.peak_reserved.filter(|&bytes| bytes > 0);
+        trace.recorded_reserved = self.reserved.values().map(|(_, bytes)| bytes).max();
+        trace.recorded.reserved = self.reserved.by_event(&events)?;
+        trace.recorded.waiting = self.waiting.by_event(&events)?;
+        trace.recorded.in_graphs = self.in_graphs.by_event(&events)?;
+        trace.recorded.room = self.full.and_then(|(entry, free)| {
+            let so_far = self.reserved.values().take_while(|&(after, _)| after <= entry);
+            so_far.last().map(|(_, reserved)| reserved.saturating_add(free))
+        });
         if numbering.gaps > 0 {
             trace.warnings.push(format!(
                 "the recording has gaps, so the peak may be off: allocations or frees missing: {}",
@@ -193,6 +257,15 @@ fn spell((kind, index): DeviceName) -> String {
     index.map_or_else(|| kind.to_owned(), |index| format!("{kind}:{index}"))
 }
 
+/// Which of a file's devices to read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wanted<'a> {
+    /// Such as `cuda:1`, `1` or `cuda`.
+    pub(crate) name: Option<&'a str>,
+    /// Whether to take all that match, or only the busiest.
+    pub(crate) all: bool,
+}
+
 /// The histories of all the devices in a file.
 #[derive(Debug, Default)]
 pub(crate) struct Devices {
@@ -210,40 +283,52 @@ impl Devices {
         Ok(self.histories.entry(device).or_default())
     }
 
-    /// The trace of the `wanted` device, or else of the busiest.
-    pub(crate) fn into_trace(self, wanted: Option<&str>, budget: &Budget) -> Result<Trace, Fault> {
+    /// At least one trace.
+    pub(crate) fn into_traces(
+        mut self,
+        wanted: Wanted<'_>,
+        budget: &Budget,
+    ) -> Result<Vec<Trace>, Fault> {
+        // A snapshot lists devices that the program never touched.
+        let is_used =
+            |history: &History| history.busyness() != (0, 0) || history.reserved.at_end > 0;
+        if self.histories.values().any(is_used) {
+            self.histories.retain(|_, history| is_used(history));
+        }
         let names = self.histories.keys().map(|&name| spell(name)).collect::<Vec<_>>().join(", ");
-        let wanted = wanted.map(|name| name.trim().to_ascii_lowercase());
-        let matches = |&(kind, index): &DeviceName| {
-            wanted.as_deref().is_none_or(|wanted| {
-                wanted == kind
-                    || wanted == spell((kind, index))
-                    || index.is_some_and(|index| wanted.parse() == Ok(index))
+        let name = wanted.name.map(|name| name.trim().to_ascii_lowercase());
+        self.histories.retain(|&(kind, index), _| {
+            name.as_deref().is_none_or(|name| {
+                name == kind
+                    || name == spell((kind, index))
+                    || index.is_some_and(|index| name.parse() == Ok(index))
             })
-        };
-        let several = self.histories.keys().filter(|name| matches(name)).count() > 1;
+        });
         // Reversed, so that a tie goes to the first device.
-        let candidates = self.histories.into_iter().rev().filter(|(name, _)| matches(name));
-        let Some((name, history)) = candidates.max_by_key(|(_, history)| history.busyness()) else {
-            return Err(Fault::anywhere(match wanted {
-                Some(wanted) if !names.is_empty() => {
-                    format!("the file has no device `{wanted}`, only {names}")
+        let busiest = self.histories.iter().rev().max_by_key(|(_, history)| history.busyness());
+        let Some((&busiest, _)) = busiest else {
+            return Err(Fault::anywhere(match name {
+                Some(name) if !names.is_empty() => {
+                    format!("the file has no device `{name}`, only {names}")
                 }
                 _ => "the file records no memory on any device".to_owned(),
             }));
         };
-        let mut trace = history.into_trace(self.steps, budget)?;
-        if several {
-            let name = spell(name);
-            trace
-                .warnings
-                .push(format!("the file has the devices {names}; took the busiest, {name}"));
-        }
-        Ok(trace)
+        let warning = (!wanted.all && self.histories.len() > 1).then(|| {
+            format!("the file has the devices {names}; took the busiest, {}", spell(busiest))
+        });
+        let chosen = self.histories.into_iter().filter(|&(name, _)| wanted.all || name == busiest);
+        let traces = chosen.map(|(name, history)| {
+            let mut trace = history.into_trace(self.steps, budget)?;
+            trace.recorded.device = Some(spell(name));
+            trace.warnings.extend(warning.clone());
+            Ok(trace)
+        });
+        traces.collect()
     }
 }
 
-/// One copy of each label.
+/// One copy of each label and stack.
 #[derive(Debug, Default)]
 pub(crate) struct Labels {
     known: HashSet<Rc<str>>,
@@ -251,8 +336,18 @@ pub(crate) struct Labels {
 }
 
 impl Labels {
+    pub(crate) fn site(
+        &mut self,
+        label: Option<Rc<str>>,
+        stack: &str,
+        budget: &Budget,
+    ) -> io::Result<Option<Rc<Site>>> {
+        budget.keep(2 * size_of::<Site>())?;
+        let stack = (!stack.is_empty()).then(|| self.share(stack, budget)).transpose()?;
+        Ok((label.is_some() || stack.is_some()).then(|| Rc::new(Site { label, stack })))
+    }
+
     pub(crate) fn share(&mut self, label: &str, budget: &Budget) -> io::Result<Rc<str>> {
-        let label = clip(label);
         if let Some(known) = self.known.get(label) {
             return Ok(Rc::clone(known));
         }

@@ -13,12 +13,24 @@ use flate2::read::MultiGzDecoder;
 
 use self::budget::Budget;
 use crate::error::Fault;
+use crate::history::Wanted;
 use crate::pytorch::{profile, snapshot};
 use crate::{ReadError, Trace};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// How much of a file is looked at to tell its format.
-const HEAD_BYTES: u64 = 256;
+const HEAD_BYTES: u64 = 512;
+/// One of these stands early in a snapshot that was saved as JSON, and none in a profile.
+const SNAPSHOT_KEYS: [&str; 6] = [
+    "segments",
+    "device_traces",
+    "allocator_settings",
+    "external_annotations",
+    "total_size",
+    "active_size",
+];
+const TIMELINE: &str = "this looks like the work of export_memory_timeline, which has sums and no \
+    addresses; call export_chrome_trace on the same profile instead";
 
 impl Trace {
     /// Reads the trace in a file: our CSV, a PyTorch memory snapshot or profile, or an RMM log,
@@ -53,30 +65,53 @@ impl Trace {
         name: &str,
         device: Option<&str>,
     ) -> Result<Self, ReadError> {
-        read_any(input, &Budget::new(), device).map_err(|fault| fault.in_file(name))
+        let mut traces = read_any(input, &Budget::new(), Wanted { name: device, all: false })
+            .map_err(|fault| fault.in_file(name))?;
+        Ok(traces.swap_remove(0))
+    }
+
+    /// Reads a trace for each device in a file, or for each that `device` names. There is at least one.
+    ///
+    /// # Errors
+    ///
+    /// As [`Trace::read_device`].
+    pub fn read_all(
+        input: impl Read,
+        name: &str,
+        device: Option<&str>,
+    ) -> Result<Vec<Self>, ReadError> {
+        let wanted = Wanted { name: device, all: true };
+        read_any(input, &Budget::new(), wanted).map_err(|fault| fault.in_file(name))
     }
 }
 
-fn read_any(input: impl Read, budget: &Budget, device: Option<&str>) -> Result<Trace, Fault> {
+fn read_any(input: impl Read, budget: &Budget, wanted: Wanted<'_>) -> Result<Vec<Trace>, Fault> {
     let mut input = unpack(input, budget)?;
     let mut head = Vec::new();
     input.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
     let whole = head.as_slice().chain(input);
     match head[..] {
-        [0x80, 2..=5, ..] => snapshot::read(BufReader::new(whole), budget, device),
+        [0x80, 2..=5, ..] => snapshot::read_pickle(BufReader::new(whole), budget, wanted),
         [b'P', b'K', 3, 4, ..] => Err(Fault::anywhere(
             "this is a zip archive, such as a workbook or the work of torch.save, and not a trace",
         )),
-        _ if is_json(&head) => {
+        _ if let Some(start) = json_start(&head) => {
             let mut decoder = DecodeReaderBytesBuilder::new();
-            profile::read(decoder.utf8_passthru(true).strip_bom(true).build(whole), budget, device)
+            let text = decoder.utf8_passthru(true).strip_bom(true).build(whole);
+            if start.starts_with("[[") && !start.starts_with("[[{") {
+                Err(Fault::anywhere(TIMELINE))
+            } else if SNAPSHOT_KEYS.iter().any(|key| start.contains(&format!("\"{key}\":"))) {
+                snapshot::read_json(text, budget, wanted)
+            } else {
+                profile::read(text, budget, wanted)
+            }
         }
         _ => {
             let mut trace = crate::csv::read(whole, budget)?;
-            if device.is_some() {
+            if wanted.name.is_some() {
                 trace.warnings.push("the file names no devices, so all of it is read".to_owned());
             }
-            Ok(trace)
+            Ok(vec![trace])
         }
     }
 }
@@ -96,14 +131,13 @@ impl<R: Read> Read for Counted<'_, R> {
     }
 }
 
-/// Looks at two marks, since the title above a CSV header may start with a bracket too.
-fn is_json(head: &[u8]) -> bool {
-    let text = encoding_rs::UTF_8.decode(head).0;
-    let mut marks = text.chars().filter(|c| !c.is_ascii_whitespace());
-    matches!(
-        (marks.next(), marks.next()),
-        (Some('{'), None | Some('"' | '}')) | (Some('['), None | Some('{' | '[' | ']'))
-    )
+/// The head without white space, if it is JSON. That takes two marks to tell, since the title above
+/// a CSV header may start with a bracket too.
+fn json_start(head: &[u8]) -> Option<String> {
+    let start: String = encoding_rs::UTF_8.decode(head).0.split_ascii_whitespace().collect();
+    let marks = start.as_bytes();
+    matches!(marks, [b'{' | b'['] | [b'{', b'"' | b'}', ..] | [b'[', b'{' | b'[' | b']', ..])
+        .then_some(start)
 }
 
 pub(crate) fn unpack<'a>(

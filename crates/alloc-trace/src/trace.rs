@@ -1,12 +1,12 @@
 //! A checked trace in memory, laid out for a fast replay: 16 bytes a row, and no id to look up.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
 use crate::input::budget::Room;
-use crate::{Demand, Event, InvalidEvent};
+use crate::{Demand, Event, InvalidEvent, Recorded};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Op {
@@ -50,12 +50,15 @@ pub(crate) struct Style {
     pub(crate) stream: usize,
     /// An index into the trace's labels.
     pub(crate) label: Option<usize>,
+    /// So is this.
+    pub(crate) stack: Option<usize>,
     pub(crate) align: Option<u64>,
     pub(crate) long_lived: bool,
 }
 
 impl Style {
-    const PLAIN: Self = Self { stream: 0, label: None, align: None, long_lived: false };
+    const PLAIN: Self =
+        Self { stream: 0, label: None, stack: None, align: None, long_lived: false };
 }
 
 /// A sequence of [`Event`]s in which every free and use names a live block.
@@ -75,6 +78,7 @@ pub struct Trace {
     steps: u64,
     peak_live: u64,
     pub(crate) recorded_reserved: Option<u64>,
+    pub(crate) recorded: Recorded,
     /// Whether the recorder had to stop before the program did.
     pub(crate) lost: bool,
     pub(crate) warnings: Vec<String>,
@@ -112,6 +116,33 @@ impl Trace {
     /// The most bytes that the recorded allocator reserved, where the file tells.
     pub fn recorded_reserved(&self) -> Option<u64> {
         self.recorded_reserved
+    }
+
+    /// What else the file tells of that allocator, and of when the recording began.
+    pub fn recorded(&self) -> &Recorded {
+        &self.recorded
+    }
+
+    /// Sets the size of each failed request to 0 if it passed on a retry, and returns how many did.
+    ///
+    /// A retry is the next allocation if that has its size, or any later one in its step that also has
+    /// its label and stack.
+    pub fn forget_retried_failures(&mut self) -> u64 {
+        let Some(first) = self.rows.iter().position(|row| row.op == Op::Fail) else { return 0 };
+        let (mut later, mut next, mut retried) = (HashSet::new(), None, 0);
+        for row in self.rows[first..].iter_mut().rev() {
+            let Style { label, stack, .. } = self.styles[row.style()];
+            let request = (row.size, label, stack);
+            match row.op {
+                Op::Alloc => _ = (later.insert(request), next.replace(row.size)),
+                Op::Step => later = HashSet::new(),
+                Op::Fail if next == Some(row.size) || later.contains(&request) => {
+                    (row.size, retried) = (0, retried + 1);
+                }
+                _ => {}
+            }
+        }
+        retried
     }
 
     /// What a user should know about how the file was read: a device chosen, a row left out.
@@ -164,6 +195,7 @@ impl Trace {
             stream: self.streams[style.stream],
             align: style.align,
             label: style.label.map(|label| &*self.labels[label]),
+            stack: style.stack.map(|stack| &*self.labels[stack]),
             long_lived: style.long_lived,
         }
     }
@@ -198,6 +230,8 @@ pub struct TraceBuilder {
     streams: HashMap<u64, usize>,
     labels: HashMap<Arc<str>, usize>,
     label_bytes: usize,
+    /// By its address, the label that a long text last was. Comparing a stack beats hashing it.
+    guesses: Vec<usize>,
 }
 
 impl Default for TraceBuilder {
@@ -222,6 +256,7 @@ impl TraceBuilder {
                 steps: 0,
                 peak_live: 0,
                 recorded_reserved: None,
+                recorded: Recorded::default(),
                 lost: false,
                 warnings: Vec::new(),
             },
@@ -232,6 +267,7 @@ impl TraceBuilder {
             streams: HashMap::from([(0, 0)]),
             labels: HashMap::new(),
             label_bytes: 0,
+            guesses: Vec::new(),
         }
     }
 
@@ -300,6 +336,15 @@ impl TraceBuilder {
             + self.label_bytes
     }
 
+    /// Notes that the blocks so far were live when the recording began.
+    pub(crate) fn start_recording(&mut self) {
+        self.trace.recorded.earlier = self.trace.events;
+    }
+
+    pub(crate) fn event_count(&self) -> u64 {
+        self.trace.events
+    }
+
     /// The streams named so far.
     pub(crate) fn streams(&self) -> &[u64] {
         &self.trace.streams
@@ -347,6 +392,7 @@ impl TraceBuilder {
         let style = Style {
             stream: self.stream(demand.stream)?,
             label: demand.label.map(|label| self.label(label)).transpose()?,
+            stack: demand.stack.map(|stack| self.stack(stack)).transpose()?,
             align: demand.align,
             long_lived: demand.long_lived,
         };
@@ -375,6 +421,17 @@ impl TraceBuilder {
                 Ok(*new.insert(next))
             }
         }
+    }
+
+    fn stack(&mut self, stack: &str) -> Result<usize, InvalidEvent> {
+        const GUESSES: usize = 16381;
+
+        self.guesses.resize(GUESSES, usize::MAX);
+        let at = stack.as_ptr().addr() % GUESSES;
+        if self.trace.labels.get(self.guesses[at]).is_none_or(|guess| **guess != *stack) {
+            self.guesses[at] = self.label(stack)?;
+        }
+        Ok(self.guesses[at])
     }
 
     fn label(&mut self, label: &str) -> Result<usize, InvalidEvent> {

@@ -40,7 +40,10 @@ fn a_snapshot_gives_earlier_blocks_labels_steps_and_the_reserve() {
     let expected = [
         "alloc,0,1000,0,(before the recording)",
         "alloc,1,300,0,(before the recording)",
-        "alloc,2,5000,0,model.py:12 forward",
+        "start",
+        "alloc,2,5000,0,src/model.py:12 forward,,,0,\"aten::mm",
+        "torch/nn/linear.py:9 forward",
+        "src/model.py:12 forward\"",
         "free,1",
         "step",
         "free,2",
@@ -49,7 +52,58 @@ fn a_snapshot_gives_earlier_blocks_labels_steps_and_the_reserve() {
     ];
     assert_eq!(rows(&trace), expected);
     assert_eq!(trace.recorded_reserved(), Some(4096 + 8192));
+    assert_eq!(trace.recorded().reserved, [(2, 4096), (2, 4096 + 8192), (5, 4096)]);
+    assert_eq!(trace.recorded().room, Some(4096 + 5));
     assert!(trace.warnings()[0].contains("busiest, cuda:1"));
+}
+
+#[test]
+fn stacks_and_the_start_survive_both_formats() {
+    let stack = "\"=a, \"\"b\"\"\nmy dir/x.py:3 <module>\n-c\"";
+    let csv = format!("op,id,size,label,stack\nalloc,0,8,,{stack}\nstart\nalloc,1,8,l,{stack}\n");
+    for trace in [SNAPSHOT, PROFILE, csv.as_bytes()].map(read) {
+        let mut csv = Vec::new();
+        trace.write_csv(&mut csv).unwrap();
+        assert!(read(&csv).events().eq(trace.events()));
+        let stacks = |trace: &Trace| {
+            let of = |event| {
+                if let Event::Alloc { demand, .. } = event {
+                    demand.stack.map(String::from)
+                } else {
+                    None
+                }
+            };
+            (trace.events().filter_map(of).collect::<Vec<_>>(), trace.recorded().earlier)
+        };
+        assert!(!stacks(&trace).0.is_empty() && stacks(&trace).1 > 0);
+        assert_eq!(
+            [stacks(&read(csv)), stacks(&through_snapshot(&trace))],
+            [stacks(&trace), stacks(&trace)]
+        );
+    }
+    assert_refused(&b"op,id,size,stack_id\nalloc,0,8,3\n"[..], "stack_id 3");
+}
+
+#[test]
+fn a_profile_that_cannot_be_used_says_what_to_do() {
+    let old = r#"[{"name":"[memory]","ts":1,"args":{"Bytes":8,"Device Type":0}}]"#;
+    assert_refused(old.as_bytes(), "record again with a later one");
+    for timeline in ["[[1, 2], [[0, 8], [0, 16]]]", "[\n [\n  -1, 1, 8, 2]]"] {
+        assert_refused(timeline.as_bytes(), "call export_chrome_trace");
+    }
+}
+
+#[test]
+fn a_step_with_no_time_is_kept_and_numbers_may_be_quoted() {
+    let memory = |ts, bytes| {
+        let args = format!(r#"{{"Addr":"8","Bytes":"{bytes}","Device Type":"1"}}"#);
+        format!(r#"{{"name":"[memory]","ts":"{ts}","args":{args}}}"#)
+    };
+    for time in ["", r#","ts":2"#] {
+        let json =
+            format!(r#"[{},{{"name":"ProfilerStep#0"{time}}},{}]"#, memory(1, 8), memory(3, -8));
+        assert_eq!(rows(&read(json)), ["alloc,0,8,0", "step", "free,0"]);
+    }
 }
 
 #[test]
@@ -58,7 +112,9 @@ fn a_profile_is_read_in_order_of_time() {
     let expected = [
         "alloc,0,512,0,(before the recording)",
         "alloc,1,256,0,(before the recording)",
-        "alloc,2,1024,0,model.py:12 forward",
+        "start",
+        "alloc,2,1024,0,model.py:12 forward,,,0,\"aten::mm",
+        "model.py:12 forward\"",
         "free,1",
         "step",
         "free,2",
@@ -125,6 +181,7 @@ fn a_fall_in_a_profile_s_reserved_bytes_is_a_trim_of_that_device() {
 fn an_rmm_log_keeps_streams_and_failures() {
     let expected = [
         "alloc,0,1000,0,(before the recording)",
+        "start",
         "alloc,1,4096,0",
         "free,0",
         "alloc,2,2048,21968",

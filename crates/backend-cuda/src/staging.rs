@@ -68,10 +68,9 @@ impl Staging {
         };
         let entered = streams.context.enter()?;
         let mut start = ptr::null_mut();
+        let is_first = !mem::replace(&mut ring.has_asked, true);
         // SAFETY: the pointer is to a local.
-        if !mem::replace(&mut ring.has_asked, true)
-            && unsafe { call!(cuMemHostAlloc(&mut start, RING, 0)) }.is_ok()
-        {
+        if is_first && unsafe { call!(cuMemHostAlloc(&mut start, RING, 0)) }.is_ok() {
             ring.start = start.expose_provenance();
         }
         while ring.room_for(len).is_none()

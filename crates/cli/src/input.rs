@@ -16,7 +16,7 @@ const BUILT_IN: &[u8] = include_bytes!("../traces/vit-infer.csv.gz");
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub(crate) struct Args {
-    /// Which device to take from a file that recorded several: cuda:1, cpu [default: the busiest]
+    /// Which device to take from a file that recorded several: cuda:1, cpu [default: the busiest; in a report or a diff, all]
     #[arg(long, value_name = "DEVICE")]
     trace_device: Option<String>,
 }
@@ -32,11 +32,23 @@ impl Args {
     /// As `read_trace`, from an input that is already open.
     pub(crate) fn parse(&self, input: impl io::Read, name: &str) -> Result<Trace> {
         let trace = Trace::read_device(input, name, self.trace_device.as_deref())?;
-        memory::blame(name);
-        for warning in trace.warnings() {
-            output::warn(format_args!("{name}: {warning}"));
-        }
+        note(name, &trace);
         Ok(trace)
+    }
+
+    /// As `read_trace`, with a trace for each device.
+    pub(crate) fn read_all(&self, path: &Path) -> Result<(String, Vec<Trace>)> {
+        let (name, input) = open(Some(path))?;
+        let traces = Trace::read_all(input, &name, self.trace_device.as_deref())?;
+        traces.iter().for_each(|trace| note(&name, trace));
+        Ok((name, traces))
+    }
+}
+
+fn note(name: &str, trace: &Trace) {
+    memory::blame(name);
+    for warning in trace.warnings() {
+        output::warn(format_args!("{name}: {warning}"));
     }
 }
 

@@ -24,6 +24,8 @@ enum Command {
     Replay(replay::Args),
     /// Say what filled the memory and what would make it fit, and draw it in one HTML file
     Report(report::Args),
+    /// Show what is live at the end of one trace and not of another, by call stack
+    Diff(report::diff::Args),
     /// Work out offsets ahead of time, for a trace or a packing problem
     Plan(plan::Args),
     /// Rewrite a trace as CSV, or as a snapshot for PyTorch's viewer
@@ -46,6 +48,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Replay(args) => replay::run(&args),
         Command::Report(args) => report::run(&args),
+        Command::Diff(args) => report::diff::run(&args),
         Command::Plan(args) => plan::run(&args),
         Command::Convert(args) => convert::run(&args),
         Command::Devices(args) => devices::run(&args),

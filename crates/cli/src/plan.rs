@@ -51,7 +51,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 enum Input {
-    Trace(Trace),
+    Trace(Box<Trace>),
     Problem(PackingProblem),
 }
 
@@ -102,7 +102,7 @@ fn read(Args { input: path, trace, .. }: &Args) -> Result<(String, Input)> {
     let input = if PackingProblem::recognises(&head) {
         Input::Problem(PackingProblem::read(whole, &name)?)
     } else {
-        Input::Trace(trace.parse(whole, &name)?)
+        Input::Trace(trace.parse(whole, &name)?.into())
     };
     Ok((name, input))
 }

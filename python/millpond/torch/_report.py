@@ -47,8 +47,7 @@ class Reports:
         self.folder = self.folder or Path(tempfile.mkdtemp(prefix="millpond-"))
         snapshot, page = self.folder / "snapshot.pickle", self.folder / "report.html"
         snapshot.write_bytes(pickle.dumps(torch.cuda.memory._snapshot()))
-        device = ["--trace-device", f"cuda:{torch.cuda.current_device()}"]
-        command = [_c.program(), "report", str(snapshot), *device, "-o", str(page)]
+        command = [_c.program(), "report", str(snapshot), "-o", str(page)]
         try:
             subprocess.run(command, capture_output=True, check=True, timeout=TIMEOUT_SECONDS)
         except (OSError, subprocess.SubprocessError):

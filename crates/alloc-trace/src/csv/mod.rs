@@ -18,7 +18,11 @@ use crate::error::Fault;
 use crate::input::budget::Budget;
 
 /// Every column, in the order that we write them.
-const COLUMNS: [&str; 7] = ["op", "id", "size", "stream", "label", "align", "long_lived"];
+const COLUMNS: [&str; 9] =
+    ["op", "id", "size", "stream", "label", "align", "long_lived", "stack_id", "stack"];
+
+/// The op of the row that follows the blocks that were live when a recording began.
+const START: &str = "start";
 
 /// The op of the row that ends a recording that could not go on.
 const LOST: &str = "lost";

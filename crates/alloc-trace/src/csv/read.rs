@@ -1,13 +1,16 @@
 //! Turns the rows of a CSV file into events.
 
+use std::collections::HashMap;
+
 use super::table::{Cells, Table};
-use super::{COLUMNS, LOST, cell, cut, formula};
+use super::{COLUMNS, LOST, START, cell, cut, formula};
 use crate::error::Fault;
-use crate::input::budget::Budget;
+use crate::input::budget::{Budget, Room};
 use crate::{Demand, Event, Trace, TraceBuilder};
 
 pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault> {
-    let [op, id, size, stream, label, align, long_lived] = COLUMNS.map(|name| table.column(name));
+    let [op, id, size, stream, label, align, long_lived, stack_id, stack] =
+        COLUMNS.map(|name| table.column(name));
     let columns = Columns {
         op: op?,
         id: id?,
@@ -16,7 +19,10 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
         label: label?,
         align: align?,
         long_lived: long_lived?,
+        stack_id: stack_id?,
+        stack: stack?,
     };
+    let mut stacks = HashMap::new();
     let mut builder = TraceBuilder::new();
     let (mut warning, mut lost) = (None, false);
     while let Some(row) = table.next_row()? {
@@ -24,12 +30,33 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
             warning = Some(cut::warning(row.line));
             continue;
         }
-        let label = row.text(columns.label, columns.size);
-        let label = formula::unescape(&label, row.raw(columns.label).ends_with(b" "));
-        let event = columns.event(&row, &label).map_err(|cause| Fault::at(row.line, cause))?;
-        let Some(event) = event else {
+        let [label, stack] =
+            [columns.label, columns.stack].map(|at| (at, row.text(at, columns.size)));
+        let [label, stack] = [&label, &stack]
+            .map(|(at, text)| formula::unescape(text, row.raw(*at).ends_with(b" ")));
+        let at_row = |cause| Fault::at(row.line, cause);
+        let stack = match cell::number("stack_id", row.get(columns.stack_id)).map_err(at_row)? {
+            None => &*stack,
+            Some(id) => {
+                if !stack.is_empty() {
+                    budget.keep(64 + stack.len())?;
+                    stacks.make_room(1)?;
+                    stacks.insert(id, stack.into_owned());
+                }
+                let unknown = || at_row(format!("no row so far has the stack of stack_id {id}"));
+                let stack = stacks.get(&id).ok_or_else(unknown)?;
+                // It is looked up by its text.
+                budget.work(stack.len() / 64);
+                stack
+            }
+        };
+        let Some(event) = columns.event(&row, &label, stack).map_err(at_row)? else {
             budget.work(64);
-            lost = true;
+            if cell::bare(row.get(columns.op)).eq_ignore_ascii_case(LOST.as_bytes()) {
+                lost = true;
+            } else {
+                builder.start_recording();
+            }
             continue;
         };
         let before = builder.bytes();
@@ -53,6 +80,8 @@ struct Columns {
     label: Option<usize>,
     align: Option<usize>,
     long_lived: Option<usize>,
+    stack_id: Option<usize>,
+    stack: Option<usize>,
 }
 
 impl Columns {
@@ -62,9 +91,10 @@ impl Columns {
             let op = cell::bare(row.get(self.op));
             ops.iter().any(|name| op.eq_ignore_ascii_case(name.as_bytes()))
         };
-        row.is_short() && !is(&["step", "trim", LOST])
+        row.is_short() && !is(&["step", "trim", LOST, START])
             || row.stops_in(self.id) && is(&["alloc", "free", "use"])
             || row.stops_in(self.size) && is(&["alloc", "fail", "limit"])
+            || row.stops_in(self.stack_id) && !row.get(self.stack_id).is_empty()
             || row.stops_in(self.align) && !row.get(self.align).is_empty()
             || row.stops_in(self.stream)
                 && is(&["alloc", "fail", "use", "sync"])
@@ -72,8 +102,13 @@ impl Columns {
                     || !cut::is_whole_stream(row.get(self.stream), streams.iter().copied()))
     }
 
-    /// `None` for a `lost` row.
-    fn event<'a>(&self, row: &Cells<'_>, label: &'a str) -> Result<Option<Event<'a>>, String> {
+    /// `None` for a `lost` or `start` row.
+    fn event<'a>(
+        &self,
+        row: &Cells<'_>,
+        label: &'a str,
+        stack: &'a str,
+    ) -> Result<Option<Event<'a>>, String> {
         let op = cell::bare(row.get(self.op));
         let is = |name: &str| op.eq_ignore_ascii_case(name.as_bytes());
         let optional = |name, column| cell::number(name, row.get(column));
@@ -87,6 +122,7 @@ impl Columns {
                 stream: optional("stream", self.stream)?.unwrap_or(0),
                 align: optional("align", self.align)?.filter(|&align| align != 0),
                 label: Some(label).filter(|label| !label.is_empty()),
+                stack: Some(stack).filter(|stack| !stack.is_empty()),
                 long_lived: cell::flag("long_lived", row.get(self.long_lived))?,
             })
         };
@@ -116,12 +152,12 @@ impl Columns {
                 return Err("a sync's stream belongs in the stream column".to_owned());
             }
             Event::Sync(stream)
-        } else if is(LOST) {
+        } else if is(LOST) || is(START) {
             return Ok(None);
         } else {
             let op = cell::quoted(op);
             return Err(format!(
-                "unknown op {op}: expected alloc, free, use, step, limit, fail, trim, sync or lost"
+                "unknown op {op}: expected alloc, free, use, step, limit, fail, trim, sync, start or lost"
             ));
         }))
     }

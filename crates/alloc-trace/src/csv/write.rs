@@ -1,31 +1,36 @@
 //! Writes events as CSV, one at a time or a whole trace.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::iter;
 
-use super::{COLUMNS, LOST, formula};
+use super::{COLUMNS, LOST, START, formula};
 use crate::{Demand, Event, Trace};
 
 /// The columns before `label`, which every trace has.
 const PLAIN_COLUMNS: usize = 4;
+/// The columns before those of stacks.
+const LABEL_COLUMNS: usize = 7;
 
 /// Writes a trace as its events happen, without keeping them.
 #[derive(Debug)]
 pub(crate) struct CsvWriter<W: Write> {
     csv: csv::Writer<W>,
     columns: usize,
+    /// The id of each stack that has been spelled.
+    stacks: HashMap<Box<str>, usize>,
 }
 
 impl<W: Write> CsvWriter<W> {
-    /// Starts a trace that has every optional column.
+    /// Starts a trace that has a column for all that a request can say.
     pub(crate) fn new(output: W) -> io::Result<Self> {
-        Self::with_columns(output, COLUMNS.len())
+        Self::with_columns(output, LABEL_COLUMNS)
     }
 
     fn with_columns(output: W, columns: usize) -> io::Result<Self> {
         let mut csv = csv::Writer::from_writer(output);
         csv.write_record(&COLUMNS[..columns])?;
-        Ok(Self { csv, columns })
+        Ok(Self { csv, columns, stacks: HashMap::new() })
     }
 
     pub(crate) fn write(&mut self, event: Event<'_>) -> io::Result<()> {
@@ -47,17 +52,22 @@ impl<W: Write> CsvWriter<W> {
         } else {
             let long_lived = demand.long_lived.then_some(1);
             let label = demand.label.map(formula::escape);
-            self.csv.serialize((
-                op,
-                id,
-                size,
-                stream,
-                label.as_deref(),
-                demand.align,
-                long_lived,
-            ))?;
+            let row = (op, id, size, stream, label.as_deref(), demand.align, long_lived);
+            if self.columns == LABEL_COLUMNS {
+                self.csv.serialize(row)?;
+            } else {
+                let new = demand.stack.filter(|&stack| !self.stacks.contains_key(stack));
+                let next = self.stacks.len();
+                self.stacks.extend(new.map(|stack| (stack.into(), next)));
+                let id = demand.stack.and_then(|stack| self.stacks.get(stack));
+                self.csv.serialize((row, id, new.map(formula::escape).as_deref()))?;
+            }
         }
         Ok(())
+    }
+
+    fn mark(&mut self, op: &str) -> io::Result<()> {
+        Ok(self.csv.write_record([op].into_iter().chain(iter::repeat_n("", self.columns - 1)))?)
     }
 
     pub(crate) fn flush(&mut self) -> io::Result<()> {
@@ -74,11 +84,22 @@ impl Trace {
     pub fn write_csv(&self, output: impl Write) -> io::Result<()> {
         let plain =
             self.styles.iter().all(|s| s.label.is_none() && s.align.is_none() && !s.long_lived);
-        let columns = if plain { PLAIN_COLUMNS } else { COLUMNS.len() };
+        let columns = match self.styles.iter().any(|style| style.stack.is_some()) {
+            true => COLUMNS.len(),
+            false if plain => PLAIN_COLUMNS,
+            false => LABEL_COLUMNS,
+        };
         let mut writer = CsvWriter::with_columns(output, columns)?;
-        self.events().try_for_each(|event| writer.write(event))?;
+        let mut earlier = self.recorded.earlier;
+        for (event, row) in self.events().zip(&self.rows) {
+            writer.write(event)?;
+            if earlier == 1 && row.op.is_event() {
+                writer.mark(START)?;
+            }
+            earlier = earlier.saturating_sub(row.op.is_event().into());
+        }
         if self.lost {
-            writer.csv.write_record([LOST].into_iter().chain(iter::repeat_n("", columns - 1)))?;
+            writer.mark(LOST)?;
         }
         writer.flush()
     }

@@ -14,8 +14,11 @@ use crate::InvalidEvent;
 /// The memory that any file may take, and the text that may pass with no record in it.
 const ALLOWANCE: u64 = 256 << 20;
 const MEMORY_PER_FILE_BYTE: u64 = 256;
-/// Holds a trace of the most rows, and keeps every index of a pickle's tables within 32 bits.
+/// Holds a trace of the most rows. A larger file gets what a real snapshot of its size needs.
 const MOST_MEMORY: u64 = 6 << 30;
+const SNAPSHOT_MEMORY_PER_BYTE: u64 = 8;
+/// Keeps every index of a pickle's tables within 32 bits.
+const MOST_MEMORY_EVER: u64 = 32 << 30;
 const TEXT_PER_FILE_BYTE: u64 = 100;
 const MOST_TEXT: u64 = 16 << 30;
 /// A profile may end in far more of the GPU's events than it has of ours.
@@ -111,8 +114,10 @@ impl Budget {
     #[cold]
     fn check_memory(&self) -> io::Result<()> {
         let memory = self.memory.get();
-        if memory > MOST_MEMORY {
-            let most = MOST_MEMORY >> 30;
+        let most = SNAPSHOT_MEMORY_PER_BYTE * self.supplied.get();
+        let most = most.clamp(MOST_MEMORY, MOST_MEMORY_EVER);
+        if memory > most {
+            let most = most >> 30;
             return Err(io::Error::other(format!(
                 "the file passes the limit of {most} GiB in memory; record a shorter run"
             )));
@@ -143,7 +148,7 @@ fn headroom() -> io::Result<()> {
     black_box(&mut Vec::<u8>::new()).try_reserve(8 * MEMORY_STEP as usize).map_err(refused)
 }
 
-fn refused(_: TryReserveError) -> io::Error {
+pub(crate) fn refused(_: TryReserveError) -> io::Error {
     io::Error::other(InvalidEvent::OutOfMemory)
 }
 

@@ -33,7 +33,7 @@ fn read(start: &[u8], file: &[u8]) -> Result<(), String> {
     let read = if start == PROBLEM {
         PackingProblem::read_within(file, budget).map(drop)
     } else {
-        read_any(file, budget, None).map(drop)
+        read_any(file, budget, Wanted { name: None, all: false }).map(drop)
     };
     read.map_err(|fault| fault.in_file("t").cause)
 }
@@ -125,13 +125,19 @@ fn the_search_for_a_header_ends_after_a_mebibyte() {
 #[test]
 fn no_file_however_large_passes_the_fixed_limits() {
     let budget = Budget::new();
-    budget.supply(1 << 30, false).unwrap();
+    budget.supply(768 << 20, false).unwrap();
     for _ in 0..16 {
         budget.keep(384 << 20).unwrap();
         (0..8).for_each(|_| budget.unpack(128 << 20).and_then(|()| budget.keep(0)).unwrap());
     }
     assert!(budget.keep(1 << 20).unwrap_err().to_string().contains("limit of 6 GiB"));
     assert!(budget.unpack(1).unwrap_err().to_string().contains("limit of 16 GiB"));
+
+    // A larger file may take more, up to a bound of its own.
+    let budget = Budget::new();
+    (0..8).for_each(|_| budget.supply(1 << 30, false).unwrap());
+    (0..32).for_each(|_| budget.keep(1 << 30).unwrap());
+    assert!(budget.keep(1 << 20).unwrap_err().to_string().contains("limit of 32 GiB"));
 }
 
 #[test]

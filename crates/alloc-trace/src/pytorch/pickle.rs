@@ -6,10 +6,12 @@
 //! That is why this is not `serde-pickle`, which clones a value for each reference to it and
 //! recurses. A snapshot's stacks share their frames, and a hostile file could double at each level.
 
+use std::collections::HashSet;
 use std::io::{self, BufRead, ErrorKind};
+use std::rc::Rc;
 
 use crate::error::Fault;
-use crate::input::budget::{Budget, Room};
+use crate::input::budget::{Budget, Room, refused};
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 const MAX_OPEN_MARKS: usize = 128;
@@ -55,10 +57,63 @@ pub(super) enum Value {
 pub(super) struct Pickle {
     numbers: Vec<i128>,
     texts: Vec<Box<str>>,
-    containers: Vec<Vec<Value>>,
+    containers: Vec<Rc<Vec<Value>>>,
+    /// The items of empty containers and of lists of dicts. Most of a snapshot is equal lists of frames.
+    shared: HashSet<Rc<Vec<Value>>>,
 }
 
 impl Pickle {
+    pub(super) fn add_number(&mut self, number: i128, budget: &Budget) -> io::Result<Value> {
+        if let Ok(small) = number.try_into() {
+            return Ok(Value::Small(small));
+        }
+        budget.push(&mut self.numbers, number)?;
+        Ok(Value::Number(self.numbers.len() as u32 - 1))
+    }
+
+    pub(super) fn add_text(&mut self, text: &str, budget: &Budget) -> io::Result<Value> {
+        budget.keep(HEAP_OVERHEAD + text.len())?;
+        budget.push(&mut self.texts, text.into())?;
+        Ok(Value::Text(self.texts.len() as u32 - 1))
+    }
+
+    pub(super) fn add_container(&mut self, items: &[Value], budget: &Budget) -> io::Result<u32> {
+        let items = self.items(items, budget)?;
+        // Charged like one with items of its own, since any later opcode may give it those.
+        budget.keep(2 * HEAP_OVERHEAD)?;
+        budget.push(&mut self.containers, items)?;
+        Ok(self.containers.len() as u32 - 1)
+    }
+
+    fn items(&mut self, values: &[Value], budget: &Budget) -> io::Result<Rc<Vec<Value>>> {
+        let mut items = Vec::new();
+        items.try_reserve_exact(values.len()).map_err(refused)?;
+        items.extend_from_slice(values);
+        let may_repeat = values.len() < 1000 && values.iter().all(|v| matches!(v, Value::Dict(_)));
+        if let Some(known) = may_repeat.then(|| self.shared.get(&items)).flatten() {
+            return Ok(Rc::clone(known));
+        }
+        budget.keep(size_of_val(values))?;
+        let items = Rc::new(items);
+        self.shared.make_room(1)?;
+        self.shared.extend(may_repeat.then(|| Rc::clone(&items)));
+        Ok(items)
+    }
+
+    fn append(&mut self, index: usize, values: &[Value], budget: &Budget) -> io::Result<()> {
+        if self.containers[index].is_empty() {
+            self.containers[index] = self.items(values, budget)?;
+        } else if !values.is_empty() {
+            let items = &mut self.containers[index];
+            let copied = if Rc::strong_count(items) > 1 { size_of_val(&items[..]) } else { 0 };
+            budget.keep(copied + size_of_val(values))?;
+            let items = Rc::make_mut(items);
+            items.make_room(values.len())?;
+            items.extend_from_slice(values);
+        }
+        Ok(())
+    }
+
     /// Returns the tables and the outermost value.
     pub(super) fn read(input: impl BufRead, budget: &Budget) -> Result<(Self, Value), Fault> {
         let mut machine = Machine {
@@ -288,15 +343,12 @@ impl<R: BufRead> Machine<'_, R> {
         let mut wide = [if negative { 0xff } else { 0 }; 16];
         let Some(low) = wide.get_mut(..bytes.len()) else { return Ok(Value::Other) };
         low.copy_from_slice(&bytes);
-        self.budget.push(&mut self.pickle.numbers, i128::from_le_bytes(wide))?;
-        Ok(Value::Number(self.pickle.numbers.len() as u32 - 1))
+        self.pickle.add_number(i128::from_le_bytes(wide), self.budget)
     }
 
     fn text(&mut self, width: usize) -> io::Result<Value> {
-        let text = Box::<str>::from(String::from_utf8_lossy(&self.bytes(width)?));
-        self.budget.keep(HEAP_OVERHEAD + text.len())?;
-        self.budget.push(&mut self.pickle.texts, text)?;
-        Ok(Value::Text(self.pickle.texts.len() as u32 - 1))
+        let bytes = self.bytes(width)?;
+        self.pickle.add_text(&String::from_utf8_lossy(&bytes), self.budget)
     }
 
     /// Where the last `count` values start. They may not reach below an open mark.
@@ -316,30 +368,18 @@ impl<R: BufRead> Machine<'_, R> {
 
     /// Moves the stack's values from `from` on into a new container.
     fn container(&mut self, from: usize) -> io::Result<u32> {
-        let items = size_of_val(&self.stack[from..]);
-        self.budget.keep(HEAP_OVERHEAD + items)?;
-        let mut container = Vec::new();
-        container.make_room(self.stack.len() - from)?;
-        container.extend(self.stack.drain(from..));
-        self.budget.push(&mut self.pickle.containers, container)?;
-        Ok(self.pickle.containers.len() as u32 - 1)
+        self.pickle.add_container(self.stack.drain(from..).as_slice(), self.budget)
     }
 
     /// Moves the stack's values from `from` on into the container beneath them.
     fn extend(&mut self, from: usize, pairs: bool) -> io::Result<()> {
         let count = self.stack.len() - from;
-        if count > 0 {
-            self.budget.keep(count * size_of::<Value>())?;
-        }
         let index = match self.stack[self.last(count + 1)?] {
             Value::List(index) if !pairs => index,
             Value::Dict(index) if pairs && count.is_multiple_of(2) => index,
             _ => return Err(damaged("items are added to a value that cannot hold them")),
         };
-        let container = &mut self.pickle.containers[index as usize];
-        container.make_room(count)?;
-        container.extend(self.stack.drain(from..));
-        Ok(())
+        self.pickle.append(index as usize, self.stack.drain(from..).as_slice(), self.budget)
     }
 
     fn remember(&mut self, index: usize) -> io::Result<()> {

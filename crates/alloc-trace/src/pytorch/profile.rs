@@ -2,29 +2,29 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::io::{self, BufReader, Read};
+use std::io::{self, Read};
 use std::rc::Rc;
 
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::STEP;
-use super::frames::{Rank, file_name, rank_file};
+use super::frames::{self, Rank, python_file};
 use super::scalar::Scalar;
+use super::{STEP, json};
 use crate::Trace;
 use crate::error::Fault;
-use crate::history::{Action, DeviceName, Devices, Entry, Labels};
+use crate::history::{Action, DeviceName, Devices, Entry, Labels, Site, Wanted, clip};
 use crate::input::budget::{Budget, Room};
 
-const MAX_NESTING: usize = 128;
-const MAX_EVENT_BYTES: usize = 16 << 20;
+/// Python stops at this depth too.
+const MAX_FRAMES: usize = 1000;
 
 pub(crate) fn read(
     input: impl Read,
     budget: &Budget,
-    device: Option<&str>,
-) -> Result<Trace, Fault> {
+    wanted: Wanted<'_>,
+) -> Result<Vec<Trace>, Fault> {
     let mut profile = Profile {
         budget,
         changes: Vec::new(),
@@ -32,18 +32,14 @@ pub(crate) fn read(
         step_ends: Vec::new(),
         labels: Labels::default(),
     };
-    let bounded = Bounded { input, depth: 0, run: 0, in_string: false, escaped: false };
-    let mut json = serde_json::Deserializer::from_reader(BufReader::new(bounded));
-    (&mut profile).deserialize(&mut json).and_then(|()| json.end()).map_err(|error| {
-        let cut = if error.is_eof() { "the JSON is cut off: " } else { "" };
-        Fault::anywhere(format!("{cut}{error}"))
-    })?;
+    let mut parser = json::parser(input, 2);
+    (&mut profile).deserialize(&mut parser).and_then(|()| parser.end()).map_err(json::fault)?;
     if profile.changes.is_empty() {
         return Err(Fault::anywhere(
             "the JSON has no `[memory]` events; run torch.profiler with profile_memory=True",
         ));
     }
-    profile.into_devices()?.into_trace(device, budget)
+    profile.into_devices()?.into_traces(wanted, budget)
 }
 
 /// Any event. Other tools' events may put anything in these fields, so types are checked late.
@@ -52,6 +48,7 @@ pub(crate) fn read(
 struct RawEvent {
     name: Scalar,
     cat: Scalar,
+    ph: Scalar,
     pid: Scalar,
     tid: Scalar,
     ts: Scalar,
@@ -100,8 +97,12 @@ struct Call {
     start: f64,
     end: f64,
     order: usize,
+    frame: Rc<str>,
+    /// Of the frame that tells most, among this one and those around it.
     rank: Rank,
     label: Rc<str>,
+    /// Once it has allocated.
+    site: Option<Rc<Site>>,
 }
 
 /// One thread's calls: those yet to start, latest first, and those under way.
@@ -112,8 +113,13 @@ struct Calls {
 }
 
 impl Calls {
-    /// The label at `now`, which never goes back.
-    fn label_at(&mut self, now: f64) -> io::Result<Option<Rc<str>>> {
+    /// The stack at `now`, which never goes back.
+    fn site_at(
+        &mut self,
+        now: f64,
+        labels: &mut Labels,
+        budget: &Budget,
+    ) -> io::Result<Option<Rc<Site>>> {
         while let Some(mut call) = self.waiting.pop_if(|call| call.start <= now) {
             while self.open.pop_if(|outer| outer.end <= call.start).is_some() {}
             // The outermost operator is the one that the program called.
@@ -125,7 +131,14 @@ impl Calls {
             self.open.push(call);
         }
         while self.open.pop_if(|call| call.end < now).is_some() {}
-        Ok(self.open.last().map(|call| Rc::clone(&call.label)))
+        let Some(call) = self.open.last() else { return Ok(None) };
+        if call.site.is_some() {
+            return Ok(call.site.clone());
+        }
+        let stack = frames::join(self.open.iter().rev().take(MAX_FRAMES).map(|call| &*call.frame));
+        let site = labels.site(Some(Rc::clone(&call.label)), &stack, budget)?;
+        self.open.iter_mut().next_back().into_iter().for_each(|call| call.site = site.clone());
+        Ok(site)
     }
 }
 
@@ -143,22 +156,25 @@ impl Profile<'_> {
         self.budget.work(64);
         let (name, category) =
             (event.name.as_str().unwrap_or("").trim(), event.cat.as_str().map(str::trim));
-        let thread = (event.pid.as_i64(), event.tid.as_i64());
+        let thread = (event.pid.whole(), event.tid.whole());
         if name == "[memory]" || name == "[OutOfMemory]" {
             let change = change(&event, thread, self.changes.len(), name != "[memory]");
             return self.budget.push(&mut self.changes, change.map_err(io::Error::other)?);
         }
-        let (Some(start), Some(length)) = (time(&event.ts), time(&event.dur)) else {
-            return Ok(());
-        };
+        let (start, length) = (time(&event.ts), time(&event.dur));
+        // The GPU's timeline repeats the annotations.
+        if name.starts_with(STEP) && category != Some("gpu_user_annotation") {
+            // With no time, it stands where the file has it.
+            let place = self.changes.last().map_or(f64::MIN, |change| change.time);
+            let end = start.map_or(place, |start| start + length.unwrap_or(0.0));
+            let begins = event.ph.as_str() == Some("B");
+            return if begins { Ok(()) } else { self.budget.push(&mut self.step_ends, end) };
+        }
+        let (Some(start), Some(length)) = (start, length) else { return Ok(()) };
         let (rank, label) = match (category, name.split_once(".py(")) {
-            // The GPU's timeline repeats the annotations.
-            (Some("gpu_user_annotation"), _) => return Ok(()),
-            _ if name.starts_with(STEP) => {
-                return self.budget.push(&mut self.step_ends, start + length);
-            }
             (Some("python_function"), Some((path, rest))) => {
-                (rank_file(path), format!("{}.py:{}", file_name(path), rest.replacen("):", "", 1)))
+                let (rank, path) = python_file(&format!("{path}.py"));
+                (rank, format!("{path}:{}", rest.replacen("):", "", 1)))
             }
             (Some("cpu_op"), _) => match name.strip_prefix("autograd::engine::evaluate_function: ")
             {
@@ -168,13 +184,14 @@ impl Profile<'_> {
             },
             _ => return Ok(()),
         };
-        let label = self.labels.share(&label, self.budget)?;
+        let label = self.labels.share(clip(&label), self.budget)?;
         if !self.calls.contains_key(&thread) {
             self.budget.keep(size_of::<(Thread, Calls, [Call; 4])>())?;
             self.calls.make_room(1)?;
         }
         let waiting = &mut self.calls.entry(thread).or_default().waiting;
-        let call = Call { start, end: start + length, order: waiting.len(), rank, label };
+        let (end, order, frame) = (start + length, waiting.len(), Rc::clone(&label));
+        let call = Call { start, end, order, frame, rank, label, site: None };
         self.budget.push(waiting, call)
     }
 
@@ -192,22 +209,27 @@ impl Profile<'_> {
         let (mut devices, mut last_reserved) = (Devices::default(), HashMap::new());
         for Change { time, thread, device, mut entry, allocated, reserved, .. } in self.changes {
             let history = devices.history(device)?;
-            if history.is_empty() {
+            if history.len() == 0 {
                 history.bytes_at_start = allocated.map_or(0, |after| match entry.action {
                     Action::Alloc => after.saturating_sub(entry.size),
                     Action::Free | Action::FreeOnStream => after.saturating_add(entry.size),
                     Action::Fail | Action::Trim => after,
                 });
             }
-            history.peak_reserved = history.peak_reserved.max(reserved);
-            if let Some(calls) = self.calls.get_mut(&thread) {
-                entry.label = calls.label_at(time)?;
+            if let Some(calls) =
+                self.calls.get_mut(&thread).filter(|_| entry.action != Action::Free)
+            {
+                entry.site = calls.site_at(time, &mut self.labels, self.budget)?;
             }
             entry.step = self.step_ends.partition_point(|&end| end < time);
-            if let Some(now) = reserved
-                && last_reserved.insert(device, now).is_some_and(|before| now < before)
-            {
-                history.release(entry.step, self.budget)?;
+            if let Some(now) = reserved {
+                let before = last_reserved.insert(device, now).unwrap_or(now);
+                if now < before {
+                    history.release(entry.step, self.budget)?;
+                }
+                history.reserved.at_end = now;
+                let by = i128::from(now) - i128::from(before);
+                history.reserved.change(history.len(), by, self.budget)?;
             }
             history.push(entry, self.budget)?;
         }
@@ -219,15 +241,15 @@ impl Profile<'_> {
 fn change(event: &RawEvent, thread: Thread, order: usize, failed: bool) -> Result<Change, String> {
     let lacks = |field| format!("a memory event has no valid `{field}`");
     let args = event.args.as_ref().ok_or_else(|| lacks("args"))?;
-    let bytes = args.bytes.as_i64().ok_or_else(|| lacks("Bytes"))?;
-    let address = args.address.as_u64().or(args.address.as_i64().map(i64::cast_unsigned));
+    let bytes = args.bytes.whole::<i64>().ok_or_else(|| lacks("Bytes"))?;
+    let address = args.address.whole().or(args.address.whole().map(i64::cast_unsigned));
     let (action, address) = match bytes {
         _ if failed => (Action::Fail, Some(0)),
         ..0 => (Action::Free, address),
         _ => (Action::Alloc, address),
     };
     // The numbers of `c10::DeviceType`.
-    let kind = match args.kind.as_u64().ok_or_else(|| lacks("Device Type"))? {
+    let kind = match args.kind.whole::<u64>().ok_or_else(|| lacks("Device Type"))? {
         0 => "cpu",
         1 => "cuda",
         6 => "hip",
@@ -235,15 +257,19 @@ fn change(event: &RawEvent, thread: Thread, order: usize, failed: bool) -> Resul
         13 => "mps",
         _ => "other",
     };
-    let address = address.ok_or_else(|| lacks("Addr"))?;
+    let address = address.ok_or_else(|| {
+        let cure = ", so frees cannot be matched to allocations. PyTorch writes it from 1.10 on: \
+                    record again with a later one, or take a memory snapshot";
+        lacks("Addr") + if args.address.is_null() { cure } else { "" }
+    })?;
     Ok(Change {
         time: time(&event.ts).ok_or_else(|| lacks("ts"))?,
         order,
         thread,
-        device: (kind, args.index.as_u64().filter(|_| kind != "cpu")),
+        device: (kind, args.index.whole::<u64>().filter(|_| kind != "cpu")),
         entry: Entry { action, address, size: bytes.unsigned_abs(), ..Entry::default() },
-        allocated: args.allocated.as_u64(),
-        reserved: args.reserved.as_u64(),
+        allocated: args.allocated.whole::<u64>(),
+        reserved: args.reserved.whole::<u64>(),
     })
 }
 
@@ -278,46 +304,5 @@ impl<'de> Visitor<'de> for &mut Profile<'_> {
             self.add(event).map_err(de::Error::custom)?;
         }
         Ok(())
-    }
-}
-
-/// Bounds nesting and the size of one event, which the JSON parser does not do for what it skips.
-struct Bounded<R> {
-    input: R,
-    depth: usize,
-    /// Bytes since an event, or anything as shallow, last ended.
-    run: usize,
-    in_string: bool,
-    escaped: bool,
-}
-
-impl<R: Read> Read for Bounded<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.input.read(buffer)?;
-        for &byte in &buffer[..count] {
-            self.run += 1;
-            match byte {
-                _ if self.escaped => self.escaped = false,
-                b'"' => self.in_string = !self.in_string,
-                _ if self.in_string => self.escaped = byte == b'\\',
-                b'[' | b'{' if self.depth == MAX_NESTING => {
-                    return Err(io::Error::other(
-                        "the JSON passes the limit of 128 levels of nesting",
-                    ));
-                }
-                b'[' | b'{' => self.depth += 1,
-                b']' | b'}' => {
-                    self.depth = self.depth.saturating_sub(1);
-                    if self.depth <= 2 {
-                        self.run = 0;
-                    }
-                }
-                _ => {}
-            }
-        }
-        if self.run > MAX_EVENT_BYTES {
-            return Err(io::Error::other("the JSON passes the limit of 16 MiB for one event"));
-        }
-        Ok(count)
     }
 }

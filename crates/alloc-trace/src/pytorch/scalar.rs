@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use serde::de::{IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde_json::{Number, Value};
 
 /// A number or a string; anything else is null.
 #[derive(Default)]
@@ -25,6 +25,19 @@ impl<'de> Deserialize<'de> for Scalar {
     }
 }
 
+impl Scalar {
+    /// Some tools quote every number.
+    pub(super) fn whole<T: TryFrom<i128>>(&self) -> Option<T> {
+        let number = self.as_number().and_then(Number::as_i128);
+        number.or_else(|| self.as_str()?.trim().parse().ok())?.try_into().ok()
+    }
+}
+
+/// A data frame saves 1024 as `1024.0`. From 2^53 on, it may have been rounded.
+pub(super) fn whole(value: f64) -> Option<i64> {
+    (value.fract() == 0.0 && value.abs() < (1u64 << 53) as f64).then_some(value as i64)
+}
+
 struct AnyValue;
 
 impl<'de> Visitor<'de> for AnyValue {
@@ -42,10 +55,8 @@ impl<'de> Visitor<'de> for AnyValue {
         Ok(value.into())
     }
 
-    /// A data frame saves 1024 as `1024.0`. From 2^53 on, it may have been rounded.
     fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
-        let is_exact = value.fract() == 0.0 && value.abs() < (1u64 << 53) as f64;
-        Ok(if is_exact { (value as i64).into() } else { value.into() })
+        Ok(whole(value).map_or(value.into(), Value::from))
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Value, E> {

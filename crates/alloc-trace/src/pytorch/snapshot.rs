@@ -1,36 +1,55 @@
 //! Reads a PyTorch memory snapshot: the segments at its end, and the history that led there.
 
 use std::collections::{HashMap, HashSet};
-use std::io::BufRead;
+use std::io::{BufRead, Read};
 
 use super::frames::Stacks;
+use super::graphs::PrivatePools;
 use super::pickle::{Pickle, Record, Value};
-use super::{LOST_KEY, RESERVED_KEY, STEP};
-use crate::Trace;
+use super::{EARLIER_KEY, LOST_KEY, RESERVED_KEY, STEP, from_json};
 use crate::error::Fault;
-use crate::history::{Action, Devices, Entry};
+use crate::history::{Action, Devices, Entry, Wanted};
 use crate::input::budget::{Budget, Room};
+use crate::{Recorded, Trace};
 
 /// About what a record takes in the tables that lead from it to a trace.
 const RECORD_BYTES: usize = 64;
+/// PyTorch asks the driver for up to this much more than a request.
+const LARGEST_ROUNDING: u64 = 20 << 20;
 
-pub(crate) fn read(
+pub(crate) fn read_pickle(
     input: impl BufRead,
     budget: &Budget,
-    device: Option<&str>,
-) -> Result<Trace, Fault> {
-    let (pickle, root) = Pickle::read(input, budget)?;
+    wanted: Wanted<'_>,
+) -> Result<Vec<Trace>, Fault> {
+    read(Pickle::read(input, budget)?, budget, wanted)
+}
+
+pub(crate) fn read_json(
+    input: impl Read,
+    budget: &Budget,
+    wanted: Wanted<'_>,
+) -> Result<Vec<Trace>, Fault> {
+    read(from_json::read(input, budget)?, budget, wanted)
+}
+
+fn read(
+    (pickle, root): (Pickle, Value),
+    budget: &Budget,
+    wanted: Wanted<'_>,
+) -> Result<Vec<Trace>, Fault> {
     let mut reader = Reader {
         pickle: &pickle,
         budget,
         devices: Devices::default(),
         stacks: Stacks::new(budget),
         walked: HashSet::new(),
+        private: HashMap::new(),
     };
     // `torch.cuda.memory_snapshot()` gives the segments alone.
     if pickle.list(root).is_some() {
         reader.segments(Some(root))?;
-        return reader.devices.into_trace(device, budget);
+        return reader.devices.into_traces(wanted, budget);
     }
     let root = pickle.record(root, "the outermost value")?;
     if root.get("segments").is_none() && root.get("device_traces").is_none() {
@@ -41,14 +60,22 @@ pub(crate) fn read(
     for (index, &entries) in (0..).zip(reader.walk(root.get("device_traces"), "device_traces")?) {
         reader.history(index, entries, steps.get(&index).map_or(&[], Vec::as_slice))?;
     }
-    let mut trace = reader.devices.into_trace(device, budget)?;
-    if let Some(bytes) = root.optional(RESERVED_KEY)? {
-        trace.recorded_reserved = (bytes > 0).then_some(bytes);
+    let (reserved, earlier) = (root.optional(RESERVED_KEY)?, root.optional(EARLIER_KEY)?);
+    let (is_lost, devices) = (root.get(LOST_KEY).is_some(), reader.devices);
+    drop(reader.stacks);
+    drop(pickle);
+    let mut traces = devices.into_traces(wanted, budget)?;
+    for trace in &mut traces {
+        if let Some(bytes) = reserved {
+            trace.recorded_reserved = (bytes > 0).then_some(bytes);
+            let earlier = earlier.unwrap_or(0).min(trace.event_count());
+            trace.recorded = Recorded { earlier, ..Recorded::default() };
+        }
+        if is_lost {
+            trace.mark_lost();
+        }
     }
-    if root.get(LOST_KEY).is_some() {
-        trace.mark_lost();
-    }
-    Ok(trace)
+    Ok(traces)
 }
 
 struct Reader<'a> {
@@ -57,6 +84,7 @@ struct Reader<'a> {
     devices: Devices,
     stacks: Stacks<'a>,
     walked: HashSet<Value>,
+    private: HashMap<u64, PrivatePools>,
 }
 
 impl<'a> Reader<'a> {
@@ -77,23 +105,34 @@ impl<'a> Reader<'a> {
         for &segment in self.walk(segments, "segments")? {
             let segment = self.pickle.record(segment, "a segment")?;
             let stream = segment.optional("stream")?.unwrap_or(0);
-            let mut address = segment.required("address")?;
-            let mut live = Vec::new();
+            let (start, total) = (segment.required("address")?, segment.required("total_size")?);
+            let (mut address, mut live, mut taken, mut waiting) = (start, Vec::new(), 0u64, 0u64);
             for &block in self.walk(segment.get("blocks"), "blocks")? {
                 let block = self.pickle.record(block, "a block")?;
                 address = block.optional("address")?.unwrap_or(address);
-                if block.text("state") == "active_allocated" {
+                if block.text("state").starts_with("active") {
                     let entry = Entry { address, stream, ..self.block(block)? };
-                    self.budget.push(&mut live, entry)?;
+                    taken = taken.saturating_add(entry.size);
+                    if block.text("state") == "active_allocated" {
+                        self.budget.push(&mut live, entry)?;
+                    } else {
+                        waiting = waiting.saturating_add(entry.size);
+                    }
                 }
                 address = address.saturating_add(block.required("size")?);
             }
-            let history =
-                self.devices.history(("cuda", segment.optional("device")?.or(Some(0))))?;
+            let device = segment.optional("device")?.unwrap_or(0);
+            let history = self.devices.history(("cuda", Some(device)))?;
             history.live_at_end.make_room(live.len())?;
             history.live_at_end.append(&mut live);
-            let reserved = history.peak_reserved.get_or_insert(0);
-            *reserved = reserved.saturating_add(segment.required("total_size")?);
+            history.reserved.at_end = history.reserved.at_end.saturating_add(total);
+            history.waiting.at_end = history.waiting.at_end.saturating_add(waiting);
+            let pool = segment.get("segment_pool_id").and_then(|id| self.pickle.list(id));
+            if pool.is_some_and(|id| id.iter().take(2).any(|&part| part != Value::Small(0))) {
+                let pools = self.private.entry(device).or_default();
+                pools.add(start, total, taken);
+                history.in_graphs.at_end = pools.idle_at_end;
+            }
         }
         Ok(())
     }
@@ -107,7 +146,7 @@ impl<'a> Reader<'a> {
         };
         Ok(Entry {
             size: request.optional(size)?.unwrap_or(block.required("size")?),
-            label: self.stacks.label(self.pickle, request.get("frames"))?,
+            site: self.stacks.site(self.pickle, request.get("frames"), "")?,
             ..Entry::default()
         })
     }
@@ -123,10 +162,12 @@ impl<'a> Reader<'a> {
                 name if name.starts_with("Optimizer.step#") => &mut optimizer,
                 _ => continue,
             };
-            if let (Ok(device), Ok(time)) = (note.required("device"), note.required("time_us")) {
-                times.make_room(1)?;
-                self.budget.push(times.entry(device).or_default(), time)?;
-            }
+            times.make_room(1)?;
+            let ends: &mut Vec<u64> =
+                times.entry(note.required("device").unwrap_or(0)).or_default();
+            // With no time, it is known only to follow the mark before it.
+            let time = note.required("time_us").unwrap_or(ends.last().copied().unwrap_or(u64::MAX));
+            self.budget.push(ends, time)?;
         }
         let mut times = if profiler.is_empty() { optimizer } else { profiler };
         times.values_mut().for_each(|times| times.sort_unstable());
@@ -141,50 +182,69 @@ impl<'a> Reader<'a> {
         let start = self.pickle.record(first, "a trace entry")?.optional("time_us")?;
         let steps = &steps[steps.partition_point(|&end| start.is_none_or(|start| end < start))..];
         history.steps = steps.len();
-        let mut requested = HashSet::new();
-        let (mut growth, mut peak_growth) = (0i128, 0);
-        for &entry in entries {
+        let mut private = self.private.remove(&device);
+        for (index, &entry) in entries.iter().enumerate() {
+            let Some(pools) = &mut private else { break };
+            let entry = self.pickle.record(entry, "a trace entry")?;
+            if matches!(entry.text("action"), "segment_free" | "segment_unmap") {
+                pools.note_release(index, entry.required("addr")?, entry.required("size")?);
+            }
+        }
+        let (mut requested, budget) = (HashSet::new(), self.budget);
+        for (index, &entry) in entries.iter().enumerate() {
             let entry = self.pickle.record(entry, "a trace entry")?;
             let now = entry.optional("time_us")?.unwrap_or(0);
             let step = steps.partition_point(|&end| end < now);
-            let action = match entry.text("action") {
+            let place = || Ok::<_, Fault>((entry.required("addr")?, entry.required("size")?));
+            // What it is to the trace, and whether it adds to or takes from: reserved, waiting, idle.
+            let (action, signs) = match entry.text("action") {
                 "alloc" => {
-                    requested.remove(&entry.required("addr")?);
-                    Action::Alloc
+                    requested.remove(&place()?.0);
+                    (Some(Action::Alloc), [0, 0, -1])
                 }
                 "free_requested" => {
                     requested.make_room(1)?;
-                    requested.insert(entry.required("addr")?);
-                    Action::Free
+                    requested.insert(place()?.0);
+                    (Some(Action::Free), [0, 1, 0])
                 }
-                "free_completed" if requested.remove(&entry.required("addr")?) => continue,
-                "free_completed" | "free" => Action::Free,
-                "oom" => Action::Fail,
-                "segment_alloc" | "segment_map" => {
-                    growth += i128::from(entry.required("size")?);
-                    peak_growth = peak_growth.max(growth);
-                    continue;
-                }
+                "free_completed" if requested.remove(&place()?.0) => (None, [0, -1, 1]),
+                "free_completed" | "free" => (Some(Action::Free), [0, 0, 1]),
+                "oom" => (Some(Action::Fail), [0; 3]),
+                "segment_alloc" | "segment_map" => (None, [1, 0, 1]),
                 "segment_free" | "segment_unmap" => {
-                    growth -= i128::from(entry.required("size")?);
-                    history.release(step, self.budget)?;
-                    continue;
+                    history.release(step, budget)?;
+                    (None, [-1, 0, 0])
                 }
                 _ => continue,
             };
-            let stack = entry.get("frames").filter(|_| action != Action::Free);
-            let entry = Entry {
-                action,
-                address: if action == Action::Fail { 0 } else { entry.required("addr")? },
-                size: entry.required("size")?,
-                stream: entry.optional("stream")?.unwrap_or(0),
-                label: self.stacks.label(self.pickle, stack)?,
-                step,
-            };
-            history.push(entry, self.budget)?;
+            let fails = action == Some(Action::Fail);
+            let (address, size) = if fails { (0, entry.required("size")?) } else { place()? };
+            if fails {
+                // With room on the device, it was a cap of the program's that refused.
+                let free = entry.optional("device_free").ok().flatten();
+                let free = free.filter(|&free| free < size.saturating_add(LARGEST_ROUNDING));
+                history.full = free.map(|free| (history.len(), free));
+            }
+            if let Some(action) = action {
+                let site = match action {
+                    Action::Free => None,
+                    _ => self.stacks.site(
+                        self.pickle,
+                        entry.get("frames"),
+                        entry.text("user_metadata"),
+                    )?,
+                };
+                let stream = entry.optional("stream")?.unwrap_or(0);
+                history.push(Entry { action, address, size, stream, site, step }, budget)?;
+            }
+            let (after, [reserved, waiting, idle]) =
+                (history.len(), signs.map(|sign| sign * i128::from(size)));
+            history.reserved.change(after, reserved, budget)?;
+            history.waiting.change(after, waiting, budget)?;
+            if private.as_ref().is_some_and(|pools| pools.has(index, address)) {
+                history.in_graphs.change(after, idle, budget)?;
+            }
         }
-        let at_start = (i128::from(history.peak_reserved.unwrap_or(0)) - growth).max(0);
-        history.peak_reserved = (at_start + peak_growth).try_into().ok();
         Ok(())
     }
 }

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::io::{self, BufWriter, Write};
 
+use super::frames::describe;
 use super::layout::Layout;
 use super::pickle::op;
-use super::{LABEL_FILE, LOST_KEY, RESERVED_KEY, STEP};
+use super::{EARLIER_KEY, FRAME_FILE, LABEL_FILE, LOST_KEY, RESERVED_KEY, STEP};
 use crate::{Demand, Event, Trace};
 
 /// Where the one segment starts.
@@ -16,7 +17,7 @@ const BATCH: usize = 1000;
 impl Trace {
     /// Writes the trace as a PyTorch memory snapshot, for <https://pytorch.org/memory_viz>.
     ///
-    /// Sizes, streams, labels, steps, trims and failures are kept. Addresses are made up, by best
+    /// Sizes, streams, labels, stacks, steps, trims and failures are kept. Addresses are made up, by best
     /// fit in one segment. The format has no place for uses, limits, syncs, alignment or lifetime.
     ///
     /// # Errors
@@ -27,6 +28,7 @@ impl Trace {
         let (offsets, total) = self.lay_out()?;
         out.ops(&[op::PROTO, 2, op::EMPTY_DICT, op::MARK])?;
         out.numbers(&[(RESERVED_KEY, self.recorded_reserved.unwrap_or(0))])?;
+        out.numbers(&[(EARLIER_KEY, self.recorded.earlier)])?;
         if self.lost {
             out.numbers(&[(LOST_KEY, 1)])?;
         }
@@ -85,10 +87,19 @@ impl Trace {
     }
 }
 
+/// The file, line and function of a frame, if they read back as this text.
+fn parts_of(frame: &str) -> Option<(&str, u64, &str)> {
+    let (place, function) = frame.rsplit_once(' ')?;
+    let (file, line) = place.rsplit_once(':')?;
+    let line: u64 = line.parse().ok()?;
+    (describe(file, line.into(), function)?.1 == frame).then_some((file, line, function))
+}
+
 #[derive(PartialEq, Eq, Hash)]
 enum Shared<'a> {
     Text(&'a str),
-    Stack(Option<&'a str>),
+    Frame(&'a str),
+    Stack(Option<&'a str>, Option<&'a str>),
 }
 
 struct Pickler<'a, W: Write> {
@@ -166,16 +177,23 @@ impl<'a, W: Write> Pickler<'a, W> {
         self.numbers(numbers)
     }
 
-    /// Closes a dict with a stack that has the label as its one frame.
-    fn end_with_frames(&mut self, label: Option<&'a str>) -> io::Result<()> {
+    /// Closes a dict with a stack, whose first frame is the label.
+    fn end_with_frames(&mut self, Demand { label, stack, .. }: Demand<'a>) -> io::Result<()> {
         self.text("frames")?;
-        self.shared(Shared::Stack(label), |out| {
-            out.ops(&[op::EMPTY_LIST])?;
-            let Some(label) = label else { return Ok(()) };
-            out.ops(&[op::MARK])?;
-            out.dict(&["filename", LABEL_FILE, "name", label], &[("line", 0)])?;
-            out.ops(&[op::SETITEMS, op::APPENDS])
+        self.shared(Shared::Stack(label, stack), |out| {
+            out.ops(&[op::EMPTY_LIST, op::MARK])?;
+            label.map_or(Ok(()), |label| out.frame((LABEL_FILE, 0, label)))?;
+            for line in stack.unwrap_or_default().lines() {
+                let parts = parts_of(line).unwrap_or((FRAME_FILE, 0, line));
+                out.shared(Shared::Frame(line), |out| out.frame(parts))?;
+            }
+            out.ops(&[op::APPENDS])
         })?;
+        self.ops(&[op::SETITEMS])
+    }
+
+    fn frame(&mut self, (file, line, name): (&'a str, u64, &'a str)) -> io::Result<()> {
+        self.dict(&["filename", file, "name", name], &[("line", line)])?;
         self.ops(&[op::SETITEMS])
     }
 
@@ -188,7 +206,7 @@ impl<'a, W: Write> Pickler<'a, W> {
     ) -> io::Result<()> {
         let numbers = [place, ("size", demand.size), ("stream", demand.stream), ("time_us", time)];
         self.dict(&["action", action], &numbers)?;
-        self.end_with_frames(demand.label)
+        self.end_with_frames(demand)
     }
 
     fn steps(&mut self, times: &[u64]) -> io::Result<()> {
@@ -236,6 +254,6 @@ impl<'a, W: Write> Pickler<'a, W> {
         }
         let numbers = [("address", at), ("size", room), ("requested_size", demand.size)];
         self.dict(&["state", state], &numbers)?;
-        self.end_with_frames(demand.label)
+        self.end_with_frames(demand)
     }
 }

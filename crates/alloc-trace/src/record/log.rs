@@ -45,6 +45,7 @@ fn demand(request: &Request) -> Demand<'_> {
         stream: request.stream.id(),
         align: Some(request.align).filter(|&align| align > 1),
         label: request.label.as_deref(),
+        stack: None,
         long_lived: request.long_lived,
     }
 }

@@ -5,15 +5,22 @@ use serde::Serialize;
 const MAX_POINTS: u64 = 8192;
 
 /// Each point is the most bytes seen in `stride` events.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub(super) struct Curve {
     stride: u64,
     points: Vec<u64>,
 }
 
 impl Curve {
-    pub(super) fn new(events: u64) -> Self {
-        Self { stride: events.div_ceil(MAX_POINTS).max(1), points: Vec::new() }
+    /// A page's devices share the points.
+    pub(super) fn new(events: u64, devices: usize) -> Self {
+        let points = MAX_POINTS / devices.min(super::page::MAX_DEVICES) as u64;
+        Self { stride: events.div_ceil(points).max(1), points: Vec::new() }
+    }
+
+    /// An empty one of the same stride.
+    pub(super) fn another(&self) -> Self {
+        Self { stride: self.stride, points: Vec::new() }
     }
 
     /// Enters the bytes at an event, counted from 1.

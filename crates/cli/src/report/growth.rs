@@ -1,6 +1,6 @@
-//! Finds the labels whose live bytes rise from step to step.
+//! Finds whether live bytes rise from step to step, and at which sites.
 //!
-//! Bytes are compared at the ends of steps, once set-up and warm-up are over. A label grows if it
+//! Bytes are compared at the ends of steps, once set-up and warm-up are over. A site grows if it
 //! ends higher, rises repeatedly and seldom falls, and its lowest point in the later half of the
 //! steps is above that of the earlier half. The last rule excuses a cache that fills and empties.
 
@@ -14,13 +14,24 @@ pub(super) const MIN_STEPS: u64 = 3;
 
 #[derive(Debug)]
 pub(super) struct Growth {
-    pub(super) label: usize,
-    /// Bytes gained over `steps` steps, in `rises` of which the label rose.
+    pub(super) site: usize,
+    /// Bytes gained over `steps` steps, in `rises` of which the site rose.
     pub(super) bytes: u64,
     pub(super) steps: u64,
     pub(super) rises: u64,
     /// Of the blocks that those steps left behind, the size that holds the most, and its count.
     pub(super) left_behind: Option<(u64, u64)>,
+}
+
+/// Growth of all live bytes, however many sites share it.
+#[derive(Debug)]
+pub(super) struct Leak {
+    pub(super) per_step: u64,
+    /// The site that is most to blame, and its share.
+    pub(super) site: usize,
+    pub(super) site_per_step: u64,
+    /// How many sites gained.
+    pub(super) sites: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,7 +49,8 @@ struct Track {
 #[derive(Debug)]
 pub(super) struct GrowthWatch {
     tracks: Vec<Track>,
-    /// The labels that changed in this step, so that a step does not cost a look at every label.
+    whole: Track,
+    /// The sites that changed in this step, so that a step does not cost a look at every site.
     touched: Vec<usize>,
     step: u64,
     /// The first step of the earlier and of the later half.
@@ -49,30 +61,26 @@ impl GrowthWatch {
     pub(super) fn new(steps: u64) -> Self {
         let first = if steps > MIN_STEPS { 2 } else { 1 };
         let halves = [first, (first + steps) / 2 + 1];
-        Self { tracks: Vec::new(), touched: Vec::new(), step: 0, halves }
+        Self { tracks: Vec::new(), whole: Track::default(), touched: Vec::new(), step: 0, halves }
     }
 
-    pub(super) fn live_mut(&mut self, label: usize) -> &mut u64 {
-        self.tracks.resize(self.tracks.len().max(label + 1), Track::default());
-        let track = &mut self.tracks[label];
+    pub(super) fn live_mut(&mut self, site: usize) -> &mut u64 {
+        self.tracks.resize(self.tracks.len().max(site + 1), Track::default());
+        let track = &mut self.tracks[site];
         if !std::mem::replace(&mut track.touched, true) {
-            self.touched.push(label);
+            self.touched.push(site);
         }
         &mut track.live
     }
 
-    pub(super) fn end_step(&mut self) {
+    pub(super) fn end_step(&mut self, live: u64) {
         self.step += 1;
         let half = usize::from(self.step >= self.halves[1]);
-        for label in self.touched.drain(..) {
-            let track = &mut self.tracks[label];
-            track.rises += u64::from(track.live > track.last);
-            track.falls += u64::from(track.live < track.last);
-            track.floors[half] = track.floors[half].min(track.live);
-            (track.last, track.touched) = (track.live, false);
-        }
+        self.whole.live = live;
+        self.whole.end_step(half);
+        self.touched.drain(..).for_each(|site| self.tracks[site].end_step(half));
         if self.step == self.halves[half] {
-            for track in &mut self.tracks {
+            for track in self.tracks.iter_mut().chain([&mut self.whole]) {
                 track.floors[half] = track.live;
                 if half == 0 {
                     (track.first, track.rises, track.falls) = (track.live, 0, 0);
@@ -81,8 +89,8 @@ impl GrowthWatch {
         }
     }
 
-    /// The labels that grow, fastest first; `None` if there are too few steps to tell.
-    pub(super) fn finish(self, lives: &[Life], step_ends: &[u64]) -> Option<Vec<Growth>> {
+    /// The sites that grow, fastest first; `None` if there are too few steps to tell.
+    pub(super) fn sites_that_grow(&self, lives: &[Life], step_ends: &[u64]) -> Option<Vec<Growth>> {
         if self.step < MIN_STEPS {
             return None;
         }
@@ -91,20 +99,47 @@ impl GrowthWatch {
         let mut growth: Vec<_> = (0..)
             .zip(&self.tracks)
             .filter(|(_, track)| track.grows())
-            .map(|(label, track)| Growth {
-                label,
+            .map(|(site, track)| Growth {
+                site,
                 bytes: track.last - track.first,
                 steps: self.step - self.halves[0],
                 rises: track.rises,
-                left_behind: left_behind.get(&label).copied(),
+                left_behind: left_behind.get(&site).copied(),
             })
             .collect();
         growth.sort_by_key(|growth| Reverse(growth.bytes));
         Some(growth)
     }
+
+    pub(super) fn leak(&self) -> Option<Leak> {
+        let gain = |track: &Track| track.last.saturating_sub(track.first);
+        // Blocks of changing size can hide a small leak from the whole, but not from its site.
+        let steady = self.tracks.iter().filter(|track| track.grows()).map(gain).sum::<u64>();
+        let moved = self.whole.rises + self.whole.falls > 0;
+        let bytes = if self.whole.grows() { gain(&self.whole) } else { steady * u64::from(moved) };
+        let steps =
+            Some(self.step).filter(|&steps| steps >= MIN_STEPS && bytes > 0)? - self.halves[0];
+        let blame = |(_, track): &(usize, &Track)| {
+            (track.grows() && gain(track) >= bytes / 10, gain(track))
+        };
+        let (site, track) = self.tracks.iter().enumerate().max_by_key(blame)?;
+        Some(Leak {
+            per_step: bytes.div_ceil(steps),
+            site,
+            site_per_step: gain(track).div_ceil(steps),
+            sites: self.tracks.iter().filter(|track| gain(track) > 0).count() as u64,
+        })
+    }
 }
 
 impl Track {
+    fn end_step(&mut self, half: usize) {
+        self.rises += u64::from(self.live > self.last);
+        self.falls += u64::from(self.live < self.last);
+        self.floors[half] = self.floors[half].min(self.live);
+        (self.last, self.touched) = (self.live, false);
+    }
+
     fn grows(&self) -> bool {
         self.last > self.first
             && self.rises >= 2
@@ -113,14 +148,14 @@ impl Track {
     }
 }
 
-/// For each label, the size and count that hold the most, of blocks born after `from` and live at `to`.
+/// For each site, the size and count that hold the most, of blocks born after `from` and live at `to`.
 fn left_behind(lives: &[Life], from: u64, to: u64) -> HashMap<usize, (u64, u64)> {
     let mut counts = HashMap::new();
     for life in lives.iter().filter(|life| life.born > from && life.is_live_at(to)) {
-        *counts.entry((life.label, life.size)).or_insert(0) += 1;
+        *counts.entry((life.site, life.size)).or_insert(0) += 1;
     }
     let mut counts: Vec<_> = counts.into_iter().collect();
     counts.sort_unstable_by_key(|&((_, size), count)| (size * count, size));
-    // A label's later entries replace its earlier ones.
-    counts.into_iter().map(|((label, size), count)| (label, (size, count))).collect()
+    // A site's later entries replace its earlier ones.
+    counts.into_iter().map(|((site, size), count)| (site, (size, count))).collect()
 }

@@ -1,23 +1,40 @@
 //! What a trace says by itself, whatever the pool: each block's life, the peak and the failures.
+//!
+//! Events count from 1. Blocks that are older than the recording are all born at event 1.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::hash::Hash;
 
-use millpond::trace::{Event, Trace};
+use millpond::trace::{Demand, Event, Trace};
 
 use super::curve::Curve;
-use super::growth::{Growth, GrowthWatch};
+use super::growth::{Growth, GrowthWatch, Leak};
 
-/// The index of the label that blocks without one share.
-pub(super) const NO_LABEL: usize = 0;
+/// Where blocks are allocated. Either text may be empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Site<'a> {
+    /// The one line to blame.
+    pub(super) label: &'a str,
+    /// A frame on each line, innermost first.
+    pub(super) stack: &'a str,
+}
 
-/// A block is live from event `born` until just before event `died`. Events count from 1.
+impl<'a> Site<'a> {
+    /// A label stands in for a missing stack, and may have several lines.
+    pub(super) fn of(Demand { label, stack, .. }: Demand<'a>) -> Self {
+        let first = label.or(stack).and_then(|text| text.lines().next());
+        Self { label: first.unwrap_or_default(), stack: stack.or(label).unwrap_or_default() }
+    }
+}
+
+/// A block is live from event `born` until just before event `died`.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Life {
     pub(super) born: u64,
     pub(super) died: u64,
     pub(super) size: u64,
-    pub(super) label: usize,
+    pub(super) site: usize,
 }
 
 impl Life {
@@ -31,7 +48,7 @@ impl Life {
 pub(super) struct Moment {
     pub(super) event: u64,
     pub(super) size: u64,
-    pub(super) label: usize,
+    pub(super) site: usize,
     pub(super) live: u64,
     pub(super) limit: Option<u64>,
     pub(super) failed: bool,
@@ -44,6 +61,20 @@ impl Moment {
     }
 }
 
+/// The bytes that the recorded allocator could not have handed out.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Busy {
+    live: u64,
+    pub(super) waiting: u64,
+    pub(super) in_graphs: u64,
+}
+
+impl Busy {
+    pub(super) fn sum(&self) -> u64 {
+        self.live.saturating_add(self.waiting).saturating_add(self.in_graphs)
+    }
+}
+
 /// Blocks that have something in common.
 #[derive(Debug)]
 pub(super) struct Group<K> {
@@ -52,101 +83,139 @@ pub(super) struct Group<K> {
     pub(super) bytes: u64,
 }
 
-#[derive(Debug)]
+/// Follows one of the recorded allocator's figures.
+struct Level<'a> {
+    ahead: &'a [(u64, u64)],
+    now: u64,
+}
+
+impl Level<'_> {
+    /// Goes on to the end of an event of the trace, and returns the most on the way.
+    fn reach(&mut self, event: u64) -> u64 {
+        let mut most = self.now;
+        while let [(after, bytes), rest @ ..] = self.ahead
+            && *after <= event
+        {
+            (self.ahead, self.now, most) = (rest, *bytes, most.max(*bytes));
+        }
+        most
+    }
+}
+
+#[derive(Debug, Default)]
 pub(super) struct History<'a> {
     pub(super) events: u64,
-    pub(super) labels: Vec<&'a str>,
+    /// How many of the trace's events are folded into the first.
+    folded: u64,
+    /// The bytes that were live when the recording began.
+    pub(super) at_start: u64,
+    pub(super) is_one_moment: bool,
+    pub(super) sites: Vec<Site<'a>>,
     /// One for each allocation, in order.
     pub(super) lives: Vec<Life>,
     pub(super) live: Curve,
+    pub(super) reserved: Curve,
     /// The number of events at the end of each step.
     pub(super) steps: Vec<u64>,
     /// The first request that needs the most, failed or not.
     pub(super) peak: Moment,
-    pub(super) first_failure: Option<Moment>,
-    pub(super) failures: u64,
+    pub(super) busiest: Busy,
+    pub(super) failures: Vec<Moment>,
     /// Each change of the recorded limit, after so many events.
     pub(super) limits: Vec<(u64, Option<u64>)>,
+    /// `None` if there are too few steps to tell.
     pub(super) growth: Option<Vec<Growth>>,
+    pub(super) leak: Option<Leak>,
 }
 
 impl<'a> History<'a> {
-    pub(super) fn new(trace: &'a Trace) -> Self {
-        let mut history = Self {
-            events: trace.event_count(),
-            labels: vec![""],
-            lives: Vec::new(),
-            live: Curve::new(trace.event_count()),
-            steps: Vec::new(),
-            peak: Moment::default(),
-            first_failure: None,
-            failures: 0,
-            limits: Vec::new(),
-            growth: None,
-        };
-        let mut label_indices = HashMap::from([("", NO_LABEL)]);
-        let mut life_of_id = HashMap::new();
+    pub(super) fn new(trace: &'a Trace, devices: usize) -> Self {
+        let recorded = trace.recorded();
+        let folded = recorded.earlier.saturating_sub(1);
+        let events = trace.event_count() - folded;
+        let [live, reserved] = [(); 2].map(|()| Curve::new(events, devices));
+        let is_one_moment = recorded.earlier > 0;
+        let mut history = Self { events, folded, live, reserved, is_one_moment, ..Self::default() };
+        let [mut reserved, mut waiting, mut in_graphs] =
+            [&recorded.reserved, &recorded.waiting, &recorded.in_graphs]
+                .map(|ahead| Level { ahead, now: 0 });
+        let (mut site_indices, mut life_of_id) = (HashMap::new(), HashMap::new());
         let mut growth = GrowthWatch::new(trace.step_count());
-        let (mut event, mut live) = (0, 0);
+        let (mut count, mut live) = (0, 0);
 
         for entry in trace.events() {
-            let mut refused = 0;
+            let is_event = matches!(
+                entry,
+                Event::Alloc { .. } | Event::Fail(_) | Event::Free { .. } | Event::Use { .. }
+            );
+            count += u64::from(is_event);
+            let event = history.moment(count);
             match entry {
+                // It passed on a retry.
+                Event::Fail(demand) if demand.size == 0 => {}
                 Event::Alloc { demand, .. } | Event::Fail(demand) => {
-                    event += 1;
-                    let text = demand.label.unwrap_or_default();
-                    let label = *label_indices.entry(text).or_insert_with(|| {
-                        history.labels.push(text);
-                        history.labels.len() - 1
+                    // A trace has one copy of each text, and a stack is slow to hash.
+                    let key = [demand.label, demand.stack].map(|text| text.map(str::as_ptr));
+                    let site = *site_indices.entry(key).or_insert_with(|| {
+                        history.sites.push(Site::of(demand));
+                        history.sites.len() - 1
                     });
                     let (size, failed) = (demand.size, matches!(entry, Event::Fail(_)));
                     let limit = history.limits.last().and_then(|&(_, limit)| limit);
-                    history.note_request(Moment { event, size, label, live, limit, failed });
+                    history.note_request(Moment { event, size, site, live, limit, failed });
+                    history.is_one_moment &= count <= recorded.earlier;
                     if let Event::Alloc { id, .. } = entry {
                         life_of_id.insert(id, history.lives.len());
-                        history.lives.push(Life {
-                            born: event,
-                            died: history.events + 1,
-                            size,
-                            label,
-                        });
+                        history.lives.push(Life { born: event, died: events + 1, size, site });
                         live += size;
-                        *growth.live_mut(label) += size;
-                    } else {
-                        refused = size;
+                        *growth.live_mut(site) += size;
                     }
                 }
                 Event::Free { id, .. } => {
-                    event += 1;
                     if let Some(index) = life_of_id.remove(&id) {
                         let life = &mut history.lives[index];
                         life.died = event;
                         live -= life.size;
-                        *growth.live_mut(life.label) -= life.size;
+                        *growth.live_mut(life.site) -= life.size;
                     }
                 }
-                Event::Use { .. } => event += 1,
                 Event::Step => {
                     history.steps.push(event);
-                    growth.end_step();
+                    growth.end_step(live);
                 }
                 Event::Limit(limit) => history.limits.push((event, limit)),
                 _ => {}
             }
-            history.live.note(event, live.saturating_add(refused));
+            if count <= recorded.earlier {
+                history.at_start = live;
+                history.reserved.note(event, recorded.reserved.first().map_or(0, |first| first.1));
+            } else {
+                // What an allocator reserves after one event is for the next.
+                history.reserved.note(event, reserved.reach(count - 1));
+            }
+            history.live.note(event, live);
+            waiting.reach(count);
+            in_graphs.reach(count);
+            let busy = Busy { live, waiting: waiting.now, in_graphs: in_graphs.now };
+            if busy.sum() > history.busiest.sum() {
+                history.busiest = busy;
+            }
         }
-        history.growth = growth.finish(&history.lives, &history.steps);
+        history.growth = growth.sites_that_grow(&history.lives, &history.steps);
+        history.leak = growth.leak();
         history
+    }
+
+    /// Our number for one of the trace's events.
+    pub(super) fn moment(&self, event: u64) -> u64 {
+        event.saturating_sub(self.folded).max(event.min(1))
     }
 
     fn note_request(&mut self, moment: Moment) {
         if moment.need() > self.peak.need() {
             self.peak = moment;
         }
-        if moment.failed {
-            self.failures += 1;
-            self.first_failure.get_or_insert(moment);
-        }
+        self.failures.extend(moment.failed.then_some(moment));
     }
 
     /// The recorded limit that an event ran under.
@@ -155,18 +224,25 @@ impl<'a> History<'a> {
         self.limits[..changes].last()?.1
     }
 
-    /// The blocks that are live at an event, grouped, with the most bytes first.
-    pub(super) fn groups_at<K: Copy + Ord + std::hash::Hash>(
+    /// The blocks that are live at an event, and a request that failed there, with the most bytes first.
+    pub(super) fn groups_at<K: Copy + Ord + Hash>(
         &self,
         event: u64,
         key: impl Fn(&Life) -> K,
     ) -> Vec<Group<K>> {
+        let failed = self.failures.iter().filter(|failure| failure.event == event);
+        let failed = failed.map(|&Moment { size, site, .. }| Life {
+            born: event,
+            died: event + 1,
+            size,
+            site,
+        });
         let mut groups = HashMap::new();
-        for life in self.lives.iter().filter(|life| life.is_live_at(event)) {
-            let key = key(life);
+        for life in self.lives.iter().copied().filter(|life| life.is_live_at(event)).chain(failed) {
+            let key = key(&life);
             let group = groups.entry(key).or_insert(Group { key, blocks: 0, bytes: 0 });
             group.blocks += 1;
-            group.bytes += life.size;
+            group.bytes = group.bytes.saturating_add(life.size);
         }
         let mut groups: Vec<_> = groups.into_values().collect();
         groups.sort_unstable_by_key(|group| (Reverse(group.bytes), group.key));

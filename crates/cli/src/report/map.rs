@@ -5,11 +5,7 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 
-use super::clip;
-use super::history::{History, Life, NO_LABEL};
-
-/// Labels past this many share one name.
-const MAX_LABELS: usize = 2000;
+use super::history::{History, Life};
 
 /// One column for each field, which is shorter in JSON than one object for each block.
 #[derive(Debug, Default, Serialize)]
@@ -20,15 +16,18 @@ pub(super) struct Map {
     span: Vec<u64>,
     address: Vec<u64>,
     size: Vec<u64>,
-    label: Vec<usize>,
-    /// Those that cover the most of the map come first. An empty one means no label.
-    labels: Vec<String>,
+    site: Vec<usize>,
     left_out: usize,
 }
 
 impl Map {
-    /// Keeps the `most` blocks that cover the largest areas.
-    pub(super) fn new(history: &History<'_>, places: &[Option<(u64, u64)>], most: usize) -> Self {
+    /// Keeps the `most` blocks that cover the largest areas. `index` gives the page's number for a site.
+    pub(super) fn new(
+        history: &History<'_>,
+        places: &[Option<(u64, u64)>],
+        most: usize,
+        mut index: impl FnMut(usize) -> usize,
+    ) -> Self {
         let mut blocks = lay_out(&history.lives, places);
         let mut map = Self { left_out: blocks.len().saturating_sub(most), ..Self::default() };
         if map.left_out > 0 {
@@ -39,16 +38,11 @@ impl Map {
 
         let mut areas = HashMap::new();
         for (life, _) in &blocks {
-            *areas.entry(life.label).or_insert(0) += area(life);
+            *areas.entry(life.site).or_insert(0) += area(life);
         }
         let mut ranked: Vec<_> = areas.keys().copied().collect();
-        ranked.sort_unstable_by_key(|&label| (Reverse(areas[&label]), label == NO_LABEL, label));
-        ranked.truncate(MAX_LABELS);
-        let ranks: HashMap<_, _> = ranked.iter().copied().zip(0..).collect();
-        map.labels = ranked.iter().map(|&label| clip(history.labels[label])).collect();
-        if areas.len() > MAX_LABELS {
-            map.labels.push("(a rare label, left out of this page)".to_owned());
-        }
+        ranked.sort_unstable_by_key(|&site| (Reverse(areas[&site]), site));
+        let indices: HashMap<_, _> = ranked.into_iter().map(|site| (site, index(site))).collect();
 
         let mut previous = 0;
         for (life, address) in blocks {
@@ -56,7 +50,7 @@ impl Map {
             map.span.push(life.died - life.born);
             map.address.push(address);
             map.size.push(life.size);
-            map.label.push(ranks.get(&life.label).copied().unwrap_or(MAX_LABELS));
+            map.site.push(indices[&life.site]);
         }
         map
     }

@@ -5,6 +5,7 @@ use millpond::trace::{Meter, Replay, ReplayError, Trace};
 use millpond::{NullDevice, Policy, Pool};
 
 use super::curve::Curve;
+use super::history::History;
 use crate::progress::Progress;
 
 /// The page size of the `null` device, and so the step between limits that are worth trying.
@@ -27,60 +28,60 @@ pub(super) struct Replays {
     pub(super) unlimited: Vec<Run>,
     /// Where best fit put each allocation with no limit: region and offset.
     pub(super) places: Vec<Option<(u64, u64)>>,
-    /// The smallest limit under which best fit finishes, and that run.
-    pub(super) tightest: Option<(u64, Run)>,
+    /// The smallest limit under which best fit finishes.
+    pub(super) smallest_limit: Option<u64>,
 }
 
 impl Replays {
-    /// No limit under `need` can be enough.
-    pub(super) fn new(trace: &Trace, need: u64, policies: &[Policy]) -> Result<Self> {
-        let mut replays = Self { unlimited: Vec::new(), places: Vec::new(), tightest: None };
+    pub(super) fn new(trace: &Trace, history: &History<'_>, policies: &[Policy]) -> Result<Self> {
+        let (mut unlimited, mut places) = (Vec::new(), Vec::new());
         for &policy in policies {
-            let mut replay = Replay::new(trace).limit(NO_LIMIT);
+            let (mut replay, mut reserved) =
+                (Replay::new(trace).limit(NO_LIMIT), history.live.another());
             if policy == Policy::BestFit {
-                replay = replay.on_placement(|placement| replays.places.push(placement.at));
+                replay = replay.on_placement(|placement| places.push(placement.at));
             }
-            let run = measure(trace, policy, replay)?;
-            if policy == Policy::BestFit && run.outcome.is_ok() {
-                replays.tightest = tightest(trace, need, run.reserved.peak())?;
-            }
-            replays.unlimited.push(run);
+            let note = |event, bytes| reserved.note(history.moment(event), bytes);
+            let outcome = pass(policy, replay.on_reserved(note))?;
+            unlimited.push(Run { policy, reserved, outcome });
+        }
+        let mut replays = Self { unlimited, places, smallest_limit: None };
+        if let Some(reserved) = replays.default_reserved() {
+            replays.smallest_limit = tightest(trace, history.peak.need(), reserved)?;
         }
         Ok(replays)
     }
+
+    /// What the default pool reserves with no limit, if it finishes.
+    pub(super) fn default_reserved(&self) -> Option<u64> {
+        let run = self.unlimited.iter().find(|run| run.policy == Policy::BestFit)?;
+        run.outcome.is_ok().then(|| run.reserved.peak())
+    }
 }
 
-/// Where best fit runs out of memory under `limit`, or else under the trace's own limits.
-pub(super) fn shortfall(trace: &Trace, limit: Option<u64>) -> Result<Option<ReplayError>> {
+/// Whether best fit finishes under `limit`, or else under the trace's own limits.
+pub(super) fn under(trace: &Trace, limit: Option<u64>) -> Result<Result<(), ReplayError>> {
     let replay = Replay::new(trace);
     let replay = if let Some(limit) = limit { replay.limit(limit) } else { replay };
-    Ok(pass(Policy::BestFit, replay)?.err())
+    Ok(pass(Policy::BestFit, replay)?.map(drop))
 }
 
-fn tightest(trace: &Trace, need: u64, unlimited: u64) -> Result<Option<(u64, Run)>> {
+/// No limit under `need` can be enough.
+fn tightest(trace: &Trace, need: u64, unlimited: u64) -> Result<Option<u64>> {
     // The answer is mostly a few pages over the need, so the search strides up from there.
     let (mut low, mut high) = (need.div_ceil(PAGE), unlimited.div_ceil(PAGE));
-    let (mut stride, mut best) = (1, None);
-    let under = |pages| -> Result<_> {
-        let run = measure(trace, Policy::BestFit, Replay::new(trace).limit(pages * PAGE))?;
-        Ok(run.outcome.is_ok().then_some((pages * PAGE, run)))
-    };
+    let (mut stride, mut has_fitted) = (1, false);
+    let fits = |pages| under(trace, Some(pages * PAGE)).map(|outcome| outcome.is_ok());
     while low < high {
         let pages = (low + stride - 1).min(low.midpoint(high));
-        if let Some(fit) = under(pages)? {
-            (high, best) = (pages, Some(fit));
+        if fits(pages)? {
+            (high, has_fitted) = (pages, true);
         } else {
             low = pages + 1;
             stride = (stride * 4).min(high);
         }
     }
-    if best.is_some() { Ok(best) } else { under(high) }
-}
-
-fn measure(trace: &Trace, policy: Policy, replay: Replay<'_>) -> Result<Run> {
-    let mut reserved = Curve::new(trace.event_count());
-    let outcome = pass(policy, replay.on_reserved(|event, bytes| reserved.note(event, bytes)))?;
-    Ok(Run { policy, reserved, outcome })
+    Ok((has_fitted || fits(high)?).then_some(high * PAGE))
 }
 
 /// One pass on a fresh pool. Running out of memory is a finding; any other failure is an error.

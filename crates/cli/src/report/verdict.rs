@@ -1,158 +1,311 @@
 //! The findings in plain sentences, the same on the page and in the terminal.
 
-use anyhow::Result;
-use millpond::Bytes;
-use millpond::trace::Trace;
+use std::collections::BTreeMap;
 
-use super::clip;
-use super::history::{History, Moment, NO_LABEL};
-use super::pools::{self, Replays};
+use millpond::Bytes;
+
+use super::findings::Findings;
+use super::growth::MIN_STEPS;
+use super::history::{Busy, History, Moment};
+use super::kinds::Kind;
+use super::quoted;
 use crate::table::count;
 
-/// The first sentence is the headline. `limit` stands in for the limits in the trace.
-pub(super) fn sentences(
-    trace: &Trace,
-    history: &History<'_>,
-    replays: &Replays,
-    limit: Option<u64>,
-) -> Result<Vec<String>> {
+/// A CUDA context with its libraries' kernels commonly takes up to about this.
+const DRIVER: u64 = 1 << 30;
+
+const SWITCH: &str = "MILLPOND_ENABLE=1 under PyTorch";
+
+/// The first sentence is the headline.
+pub(super) fn sentences(findings: &Findings<'_>) -> Vec<String> {
+    let history = &findings.history;
     if history.peak.need() == 0 {
-        return Ok(vec!["The trace allocates no memory.".to_owned()]);
+        let device = findings.device().map(|device| format!(" on {device}")).unwrap_or_default();
+        let reserved = findings.trace.recorded_reserved().map(Bytes);
+        let reserved = reserved.map(|bytes| format!(", though its allocator reserved {bytes}"));
+        return vec![format!(
+            "The trace allocates no memory{device}{}.",
+            reserved.unwrap_or_default()
+        )];
     }
-    let smallest = replays.tightest.as_ref().map(|&(limit, _)| limit);
-    let mut sentences = vec![headline(trace, history, smallest), peak(history)];
-    sentences.extend(history.first_failure.map(|moment| failure(trace, history, moment)));
-    if limit.is_some() || history.limits.iter().any(|(_, limit)| limit.is_some()) {
-        sentences.push(under_limit(trace, history, limit, smallest)?);
-    }
-    sentences.extend(smallest.map(|smallest| {
-        let so_far = if history.failures > 0 { ", failed requests included" } else { "" };
-        format!(
-            "The smallest limit under which best-fit finishes the trace is {} MiB{so_far}.",
-            smallest >> 20
-        )
-    }));
-    sentences.extend(growth(history));
-    Ok(sentences)
+    [
+        Some(headline(findings)),
+        Some(format!("Next: {}.", next_step(findings))),
+        history.failures.first().map(|&moment| failure(findings, moment)),
+        loss(findings),
+        Some(peak(history)),
+        kinds(findings),
+        growth(history),
+        under_limit(findings),
+        room(findings),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
-fn headline(trace: &Trace, history: &History<'_>, smallest: Option<u64>) -> String {
-    let recorded = trace
-        .recorded_reserved()
-        .map(|bytes| format!("; the recorded allocator reserved {}", Bytes(bytes)));
-    let fit = smallest.map_or("best-fit cannot finish under any limit".to_owned(), |smallest| {
-        format!("best-fit fits in {}", Bytes(smallest))
-    });
-    format!("Needs {}{}; {fit}.", Bytes(history.peak.need()), recorded.unwrap_or_default())
+/// As [`Bytes`] spells it, but rounded up, so that it can be given back as a limit.
+fn enough(bytes: u64) -> String {
+    let unit = 1u128 << (bytes.checked_ilog2().unwrap_or(0) / 10 * 10);
+    let parts = if u128::from(bytes) < 10 * unit { 100 } else { 10 };
+    let up = (u128::from(bytes) * parts).div_ceil(unit) * unit / parts;
+    Bytes(up.try_into().unwrap_or(u64::MAX)).to_string()
+}
+
+fn headline(findings: &Findings<'_>) -> String {
+    let history = &findings.history;
+    let mut line = String::new();
+    if !history.failures.is_empty() {
+        line += "Out of memory. ";
+    }
+    if let Some(leak) = &history.leak {
+        line += &format!("Likely a leak: memory grows by {} a step. ", Bytes(leak.per_step));
+    }
+    let at_least = if history.is_one_moment { "at least " } else { "" };
+    line += &format!("The job needs {at_least}{}", Bytes(history.peak.need()));
+    line.extend(findings.device().map(|device| format!(" on {device}")));
+    let reserved = findings.trace.recorded_reserved();
+    line.extend(reserved.map(|bytes| format!("; its allocator reserved {}", Bytes(bytes))));
+    match ours(findings) {
+        _ if history.is_one_moment => line + ".",
+        Some(ours) => {
+            format!("{line}; millpond would reserve {} with default settings.", enough(ours))
+        }
+        None => line + "; no device could hold it.",
+    }
+}
+
+/// A replay knows nothing of waits and graphs that a snapshot shows, and millpond must hold them too.
+fn ours(findings: &Findings<'_>) -> Option<u64> {
+    Some(findings.replays.default_reserved()?.saturating_add(held(findings)))
+}
+
+fn held(findings: &Findings<'_>) -> u64 {
+    findings.history.busiest.sum() - findings.trace.peak_live()
+}
+
+fn next_step(findings: &Findings<'_>) -> String {
+    let (history, failure) = (&findings.history, findings.history.failures.first());
+    let need = history.peak.need().saturating_add(held(findings));
+    let groups = history.groups_at(history.peak.event, |life| history.sites[life.site].label);
+    let largest = groups.iter().find(|group| !group.key.is_empty() && !group.key.starts_with('('));
+    let start = largest.map(|group| format!(", starting with {}", quoted(group.key)));
+    let less = format!("keep less live at once{}", start.unwrap_or_default());
+    let room =
+        findings.limit.or(failure.and_then(|at| at.limit.or(findings.trace.recorded().room)));
+    let (ours, reserved) = (ours(findings).unwrap_or(u64::MAX), findings.trace.recorded_reserved());
+    let smallest =
+        findings.replays.smallest_limit.unwrap_or(u64::MAX).saturating_add(held(findings));
+    match (room, reserved) {
+        _ if let Some(leak) = &history.leak => format!(
+            "unless it is meant to grow, find what keeps the blocks from {}; another allocator will not help",
+            quoted(history.sites[leak.site].label)
+        ),
+        (Some(room), _) if need > room => format!(
+            "another allocator will not help, as the job needs {} more than the {} that it can have; {less}",
+            enough(need - room),
+            Bytes(room)
+        ),
+        _ if history.is_one_moment => "record a history, to see the peak".to_owned(),
+        (Some(room), _) if smallest > room => {
+            format!("the live bytes fit in {}, but not with millpond either; {less}", Bytes(room))
+        }
+        (Some(room), _) if failure.is_some() || reserved.is_some_and(|bytes| bytes > room) => {
+            format!(
+                "run it on millpond ({SWITCH}), which fits all that was recorded in {}",
+                Bytes(room)
+            )
+        }
+        (_, Some(reserved)) if reserved.saturating_sub(ours) > reserved / 20 => format!(
+            "to save {}{}, run it on millpond ({SWITCH}); to save more, {less}",
+            if findings.trace.recorded().earlier > 0 { "up to " } else { "about " },
+            Bytes(reserved - ours)
+        ),
+        (None, _) if failure.is_some() => format!(
+            "if it can have less than {}, another allocator will not help; {less}",
+            enough(need)
+        ),
+        (_, Some(_)) => format!("another allocator will not help much; to use less, {less}"),
+        (_, None) => format!("to use less, {less}"),
+    }
+}
+
+fn loss(findings: &Findings<'_>) -> Option<String> {
+    let Busy { waiting, in_graphs, .. } = findings.history.busiest;
+    let lost = Bytes(findings.lost()?);
+    let mut sentence = if findings.history.is_one_moment {
+        format!("At that moment {lost} lay idle in its allocator, perhaps left from a higher peak.")
+    } else {
+        format!("Its allocator lost {lost}: memory that it reserved beyond the most ever in use.")
+    };
+    for (bytes, what) in [
+        (waiting, "were freed and still waited for another stream"),
+        (in_graphs, "were kept for CUDA graphs or private pools"),
+    ] {
+        if bytes > 0 {
+            sentence += &format!(
+                " {} {what}, which is no loss; millpond's figure allows for it.",
+                Bytes(bytes)
+            );
+        }
+    }
+    Some(sentence)
 }
 
 fn peak(history: &History<'_>) -> String {
     let Moment { event, size, failed, .. } = history.peak;
-    let mut sentence =
-        format!("The peak is at event {} of {}", count(event), count(history.events));
+    let mut sentence = "At the peak".to_owned();
     let step = history.steps.partition_point(|&end| end < event);
-    if step < history.steps.len() {
+    if history.is_one_moment {
+        sentence = "At that moment".to_owned();
+    } else if step < history.steps.len() {
         sentence += &format!(", in step {}", step + 1);
     }
     if failed {
-        sentence += &format!(", and counts a failed request for {}", Bytes(size));
+        sentence += &format!(", which counts the failed request for {}", Bytes(size));
     }
-    let by_label = history.groups_at(event, |life| life.label);
-    if let Some(most) = by_label.first().filter(|most| most.key != NO_LABEL) {
-        sentence += &format!("; {} holds the most, {}", name(history, most.key), Bytes(most.bytes));
+    let by_label = history.groups_at(event, |life| history.sites[life.site].label);
+    let mut named =
+        by_label.iter().filter(|group| !group.key.is_empty() && !group.key.starts_with('('));
+    if let Some(most) = named.next() {
+        let of_named = if most.bytes < by_label[0].bytes { " of what has a name" } else { "" };
+        sentence +=
+            &format!(", {} holds the most{of_named}: {}", quoted(most.key), Bytes(most.bytes));
+        sentence.extend(caller(history, most.key));
     } else if let Some(most) = history.groups_at(event, |life| life.size).first() {
         let (bytes, blocks, size) = (Bytes(most.bytes), count(most.blocks), Bytes(most.key));
-        sentence += &format!("; the size that holds the most is {blocks} × {size}, {bytes} in all");
+        sentence += &format!(", the size that holds the most is {blocks} × {size}, {bytes} in all");
     }
     sentence + "."
 }
 
-fn failure(trace: &Trace, history: &History<'_>, moment: Moment) -> String {
-    let Moment { event, size, label, live, limit, .. } = moment;
-    let mut sentence = format!("In the recording, a request for {}", Bytes(size));
-    if label != NO_LABEL {
-        sentence += &format!(" ({})", name(history, label));
-    }
-    sentence += &format!(" failed at event {} with {} live", count(event), Bytes(live));
-    if history.failures > 1 {
-        sentence += &format!(", the first of {} failures", count(history.failures));
-    }
-    let need = moment.need();
-    let cause = match (limit, trace.recorded_reserved()) {
-        (Some(limit), _) if need > limit => {
-            format!("Together they pass the limit of {} by {}", Bytes(limit), Bytes(need - limit))
+/// If several stacks lead to a line, where the largest part of its bytes parts from the others.
+fn caller(history: &History<'_>, label: &str) -> Option<String> {
+    let mut groups = history.groups_at(history.peak.event, |life| life.site);
+    groups.retain(|group| history.sites[group.key].label == label);
+    let callers =
+        |site: usize| history.sites[site].stack.lines().skip_while(|&frame| frame != label);
+    let mut stacks: Vec<_> = groups.iter().map(|group| (callers(group.key), group.bytes)).collect();
+    loop {
+        let mut sums = BTreeMap::new();
+        for (frames, bytes) in &mut stacks {
+            let sum = sums.entry(frames.find(|frame| !frame.starts_with("torch/"))).or_insert(0u64);
+            *sum = sum.saturating_add(*bytes);
         }
-        (Some(limit), _) => format!(
-            "Together they are {} under the limit of {}, so the room was lost to fragmentation, \
-             caching or the device's other users",
-            Bytes(limit - need),
-            Bytes(limit)
-        ),
-        (None, Some(reserved)) if need > reserved => format!(
-            "Together they are {} more than the recorded allocator reserved",
-            Bytes(need - reserved)
-        ),
-        (None, Some(_)) => "Together they are within what the recorded allocator reserved, which \
-                            points to fragmentation"
-            .to_owned(),
-        (None, None) => format!("Together they need {}; the trace gives no limit", Bytes(need)),
-    };
-    format!("{sentence}. {cause}.")
+        let (frame, &bytes) = sums.iter().max_by_key(|(_, bytes)| **bytes)?;
+        let frame = (*frame)?;
+        if sums.len() > 1 {
+            return Some(format!(", of which {} through {}", Bytes(bytes), quoted(frame)));
+        }
+    }
 }
 
-fn under_limit(
-    trace: &Trace,
-    history: &History<'_>,
-    given: Option<u64>,
-    smallest: Option<u64>,
-) -> Result<String> {
-    let Some(stop) = pools::shortfall(trace, given)? else {
-        let limit = given.map_or("the recorded limit".to_owned(), |limit| Bytes(limit).to_string());
-        return Ok(format!("Under {limit}, best-fit finishes."));
+fn kinds(Findings { history, kinds, .. }: &Findings<'_>) -> Option<String> {
+    let mut groups = history.groups_at(history.peak.event, |life| kinds[life.site]);
+    groups.sort_by_key(|group| group.key);
+    let parts = groups.iter().map(|group| format!("{} {}", group.key.name(), Bytes(group.bytes)));
+    let list = parts.collect::<Vec<_>>().join(", ");
+    (groups.first()?.key != Kind::Other).then(|| format!("Going by the stacks: {list}."))
+}
+
+fn failure(Findings { trace, history, .. }: &Findings<'_>, moment: Moment) -> String {
+    let Moment { size, site, live, limit, .. } = moment;
+    let mut sentence = format!("A request for {}", Bytes(size));
+    if !history.sites[site].label.is_empty() {
+        sentence += &format!(" ({})", quoted(history.sites[site].label));
+    }
+    sentence += &format!(" failed with {} live", Bytes(live));
+    if history.failures.len() > 1 {
+        sentence += &format!(", the first of {} failures", count(history.failures.len() as u64));
+    }
+    let need = moment.need();
+    sentence.extend(limit.or(trace.recorded().room).map(|room| match need.checked_sub(room) {
+        Some(over @ 1..) => format!(
+            ". Together they pass the {} that it could have by {}",
+            Bytes(room),
+            enough(over)
+        ),
+        _ => format!(
+            ". Together they are {} under the {} that it could have",
+            Bytes(room - need),
+            Bytes(room)
+        ),
+    }));
+    sentence + ". The job may have gone on to ask for more."
+}
+
+fn under_limit(findings: &Findings<'_>) -> Option<String> {
+    let name = findings.limit.map_or("the recorded limit".to_owned(), |at| Bytes(at).to_string());
+    let Err(stop) = findings.under_limit.as_ref()? else {
+        return Some(format!("Under {name}, millpond finishes the trace."));
     };
-    let event = stop.event.unwrap_or(history.events);
-    let Some(limit) = given.or_else(|| history.limit_at(event)) else {
-        return Ok(format!("Best-fit does not fit at event {}, with no limit set.", count(event)));
+    let history = &findings.history;
+    let event = stop.event.map_or(history.events, |event| history.moment(event));
+    let limit = findings.limit.or_else(|| history.limit_at(event))?;
+    let cause = match history.peak.need().checked_sub(limit) {
+        Some(over @ 1..) => format!("The peak alone is {} over", enough(over)),
+        _ => "The live bytes would fit, but not the whole pages under them and the memory that \
+              streams still use"
+            .to_owned(),
     };
-    let need = history.peak.need();
-    let cause = if need > limit {
-        format!("The peak alone is {} over, which no pool can help", Bytes(need - limit))
-    } else {
-        "The live bytes would fit, but not the whole pages under them and the memory that streams \
-         still use"
-            .to_owned()
-    };
-    let cure = smallest.filter(|&smallest| smallest > limit).map(|smallest| {
-        format!(": raise the limit by {}, or keep that much less live", Bytes(smallest - limit))
-    });
-    Ok(format!(
-        "Under {}, best-fit does not fit: it stops at event {}. {cause}{}.",
+    let missing = findings.replays.smallest_limit.and_then(|smallest| smallest.checked_sub(limit));
+    let cure = missing
+        .filter(|&bytes| bytes > 0)
+        .map(|bytes| format!(": raise the limit by {}", enough(bytes)));
+    Some(format!(
+        "Under {}, the trace does not fit. {cause}{}.",
         Bytes(limit),
-        count(event),
         cure.unwrap_or_default()
     ))
 }
 
-fn growth(history: &History<'_>) -> Option<String> {
-    let growth = history.growth.as_ref()?;
-    let Some(fastest) = growth.first() else {
-        return Some("Nothing keeps growing from step to step.".to_owned());
-    };
-    let others = match growth.len() as u64 {
-        1 => String::new(),
-        labels => format!(", the fastest of {} that do", count(labels)),
-    };
-    let rate = Bytes(fastest.bytes.div_ceil(fastest.steps));
-    Some(format!(
-        "From step to step, {} grows by {rate} a step{others}.",
-        name(history, fastest.label)
-    ))
+fn room(findings: &Findings<'_>) -> Option<String> {
+    let smallest = findings.replays.smallest_limit.filter(|_| !findings.history.is_one_moment)?;
+    let mut sentence = format!(
+        "The smallest limit under which millpond finishes the trace is {} MiB.",
+        smallest >> 20
+    );
+    if findings.device() != Some("cpu") {
+        sentence += &format!(
+            " A GPU's driver and libraries take up to about {} that no trace shows, so allow {} in all.",
+            Bytes(DRIVER),
+            enough(ours(findings)?.saturating_add(DRIVER))
+        );
+    }
+    Some(sentence)
 }
 
-/// Quoted and escaped, so that a label cannot steer a terminal.
-fn name(history: &History<'_>, label: usize) -> String {
-    match label {
-        NO_LABEL => "memory with no label".to_owned(),
-        _ => format!("{:?}", clip(history.labels[label])),
+fn growth(history: &History<'_>) -> Option<String> {
+    let Some(leak) = &history.leak else {
+        return (!history.is_one_moment).then(|| match history.growth {
+            Some(_) => "Nothing keeps growing from step to step.".to_owned(),
+            None => format!(
+                "It takes {MIN_STEPS} steps, such as an optimizer's, to tell a leak, and the file marks {}.",
+                history.steps.len()
+            ),
+        });
+    };
+    let (label, rate) = (quoted(history.sites[leak.site].label), Bytes(leak.site_per_step));
+    Some(if leak.site_per_step >= leak.per_step / 4 {
+        format!("From step to step, {label} grows by {rate} a step.")
+    } else {
+        format!(
+            "The growth is spread over {} stacks or labels, such as {label}.",
+            count(leak.sites)
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_figure_that_is_rounded_up_is_enough_when_it_is_read_back() {
+        for bytes in (1..5000u64).map(|n| n * n * n * 977) {
+            let Bytes(read) = enough(bytes).parse().unwrap();
+            assert!((bytes..=bytes + bytes / 99).contains(&read), "{bytes}: {}", enough(bytes));
+        }
+        assert_eq!([enough(2_879_389_696), enough(10 << 20)], ["2.69 GiB", "10 MiB"]);
     }
 }

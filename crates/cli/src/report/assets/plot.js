@@ -31,12 +31,12 @@ class Axis {
   }
 }
 
-/** A chart against events; event n covers n-1..n. Subclasses give `paint` and `describe`. */
+/** A chart against events; event n covers n-1..n. Subclasses give `paint`, `describe` and `choose`. */
 class Plot {
-  static margin = { left: 76, right: 10, top: 18, bottom: 22 };
+  static margin = { left: 66, right: 10, top: 18, bottom: 22 };
 
-  constructor(canvas, report, time, redraw) {
-    Object.assign(this, { canvas, report, time, redraw, context: canvas.getContext("2d") });
+  constructor(canvas, view) {
+    Object.assign(this, { canvas, view, report: view.report, time: view.time, context: canvas.getContext("2d") });
     canvas.addEventListener("pointerdown", (event) => this.press(event));
     canvas.addEventListener("pointermove", (event) => this.move(event));
     canvas.addEventListener("pointerup", (event) => this.release(event));
@@ -70,24 +70,26 @@ class Plot {
     context.clip();
     this.paint();
     context.restore();
-    const { peak_event: peak, failure_event: failure } = this.report;
-    if (failure) this.mark(failure, failure === peak ? "peak, failed" : "failed", "#c62828");
-    if (peak !== failure) this.mark(peak, "peak", "#1c2530");
+    const { peak_event: peak, failures } = this.report;
+    const failure = failures[0]?.[0];
+    if (failure) this.mark(failure, failure === peak ? "peak, failed" : "failed", "refused");
+    if (peak !== failure) this.mark(peak, "peak", "faint");
+    if (this.view.moment !== peak) this.mark(this.view.moment, "▼", "faint");
   }
 
   drawAxes() {
     const { context, space, time } = this;
     const rule = (x, y, width, height, color) => {
-      context.fillStyle = color;
+      context.fillStyle = themed(color);
       context.fillRect(Math.round(x), Math.round(y), width, height);
-      context.fillStyle = "#5d6977";
+      context.fillStyle = themed("faint");
     };
     const byteStep = 2 ** Math.max(Math.ceil(Math.log2(space.span / 7)), 0);
     const unit = 1024 ** Math.floor(Math.log2(Math.max(space.to, 1)) / 10);
     const decimals = Math.min(Math.max(Math.ceil(Math.log10(unit / byteStep)), 1), 6);
     context.textAlign = "right";
     for (const value of space.ticks(byteStep)) {
-      rule(0, this.y(value), this.width, 1, "#e9edf1");
+      rule(0, this.y(value), this.width, 1, "line");
       context.fillText(bytes(value, decimals), -6, this.y(value) + 4);
     }
     context.fillText("event", -24, this.height + 17);
@@ -96,19 +98,19 @@ class Plot {
     const eventStep = decade * [1, 2, 5, 10].find((factor) => factor * decade >= rough);
     context.textAlign = "center";
     for (const event of time.ticks(eventStep)) {
-      rule(this.x(event), this.height, 1, 4, "#9aa5b1");
+      rule(this.x(event), this.height, 1, 4, "faint");
       context.fillText(count(event), Math.min(this.x(event), this.width - 16), this.height + 17);
     }
     const steps = this.report.steps.filter((end) => end >= time.from && end <= time.to);
     if (steps.length < this.width / 12) {
-      for (const end of steps) rule(this.x(end), 0, 1, this.height, "#dfe4ea");
+      for (const end of steps) rule(this.x(end), 0, 1, this.height, "line");
     }
   }
 
   mark(event, name, color) {
     const x = this.x(event - 0.5);
     if (x < 0 || x > this.width) return;
-    this.context.fillStyle = color;
+    this.context.fillStyle = themed(color);
     this.context.fillRect(Math.round(x), -4, 1, this.height + 4);
     this.context.fillText(name, Math.min(x, this.width - 24), -7);
   }
@@ -140,7 +142,7 @@ class Plot {
     shift(this.time, this.drag.last.x - to.x);
     if (this.zoomsSpace) shift(this.space, this.drag.last.y - to.y);
     this.drag.last = to;
-    this.redraw();
+    this.view.redraw();
   }
 
   outline(start, end) {
@@ -160,12 +162,16 @@ class Plot {
     this.endDrag();
     if (!drag || drag.moves) return;
     const [a, b] = [this.locate(drag.start), this.locate(event)];
+    if (Math.hypot(event.clientX - drag.start.clientX, event.clientY - drag.start.clientY) <= 6) {
+      if (Plot.isInside(b)) this.choose(b);
+      return;
+    }
     const select = (axis, p, q, pixels) => {
       if (Math.abs(p - q) * pixels > 6) axis.show(axis.at(Math.min(p, q)), axis.at(Math.max(p, q)));
     };
     select(this.time, a.x, b.x, this.width);
     if (this.zoomsSpace) select(this.space, a.y, b.y, this.height);
-    this.redraw();
+    this.view.redraw();
   }
 
   endDrag() {
@@ -181,22 +187,33 @@ class Plot {
     const factor = Math.exp(Math.min(Math.max(event.deltaY, -40), 40) / 100);
     this.time.zoom(at.x, factor);
     if (this.zoomsSpace) this.space.zoom(at.y, factor);
-    this.redraw();
+    this.view.redraw();
     this.hover(event);
+  }
+
+  static isInside({ x, y }) {
+    return x >= 0 && x < 1 && y > 0 && y <= 1;
   }
 
   hover(event) {
     const at = this.locate(event);
-    const lines = at.x >= 0 && at.x < 1 && at.y > 0 && at.y <= 1 ? this.describe(at) : [];
+    this.tell(Plot.isInside(at) ? this.describe(at) : [], event.clientX, event.clientY);
+  }
+
+  /** Shows the tooltip beside a point of the window, and wholly inside it. */
+  tell(lines, x, y) {
     const tip = byId("tip");
     tip.hidden = lines.length === 0;
     tip.textContent = lines.join("\n");
-    const beside = (pointer, size, room) =>
-      `${Math.max(pointer + size + 30 > room ? pointer - size - 14 : pointer + 14, 0)}px`;
-    tip.style.left = beside(event.clientX, tip.offsetWidth, innerWidth);
-    tip.style.top = beside(event.clientY, tip.offsetHeight, innerHeight);
+    const beside = (point, size, room) => {
+      const start = point + size + 18 > room ? point - size - 14 : point + 14;
+      return `${Math.max(Math.min(start, room - size - 4), 4)}px`;
+    };
+    const { clientWidth, clientHeight } = document.documentElement;
+    tip.style.left = beside(x, tip.offsetWidth, clientWidth);
+    tip.style.top = beside(y, tip.offsetHeight, clientHeight);
   }
 }
 
-const PALETTE = ["#2f6fb7", "#e08a1e", "#2f9e6e", "#9a5fc0", "#d1495b", "#1fa5b8", "#8c6d46", "#a3ad2c"];
+const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 

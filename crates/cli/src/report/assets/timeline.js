@@ -1,30 +1,27 @@
 // Live and reserved bytes against time. Each pixel shows the most in its stretch, so no peak is lost.
 
+const peakOf = (curve) => Math.max(0, ...curve.points);
+
 class Timeline extends Plot {
   constructor(...args) {
     super(...args);
-    const { live, need, pools, recorded_reserved: recorded } = this.report;
+    const { live, recorded, pools } = this.report;
+    const ours = pools.find((pool) => pool.is_default);
+    const others = pools.filter((pool) => !pool.is_default).map(({ name, reserved }, index) => {
+      return { name: `${name} pool`, color: "faint", curve: reserved, dash: [1 + 3 * index, 3] };
+    });
     this.series = [
-      { name: "live", color: "#b9c6d4", curve: live, peak: need, filled: true },
-      ...pools.map(({ name, reserved, peak }, index) => ({
-        name,
-        color: PALETTE[(index + 5) % PALETTE.length],
-        curve: reserved,
-        peak,
-      })),
+      { name: "live", color: "live", curve: live, filled: true, shown: true },
+      ...(recorded ? [{ name: "reserved, as recorded", color: "ink", curve: recorded, shown: true }] : []),
+      { name: "millpond", color: "millpond", curve: ours.reserved, shown: true },
+      ...others,
     ];
-    if (recorded !== null) {
-      const curve = { stride: this.time.end, points: [recorded] };
-      this.series.push({ name: "recorded reserved", color: "#1c2530", curve, peak: recorded, dashed: true });
-    }
-    for (const series of this.series) byId("timeline-legend").append(this.toggle(series));
+    this.view.part("timeline-legend").append(...this.series.map((series) => this.toggle(series)));
   }
 
   toggle(series) {
-    // A pool that is far above the rest would flatten them, so it starts hidden.
-    series.shown = series.peak <= 2 * this.report.need || series.name === "best-fit";
-    const box = Object.assign(element("input"), { type: "checkbox", checked: series.shown });
-    box.style.accentColor = series.color;
+    const box = Object.assign(element("input"), { type: "checkbox", checked: Boolean(series.shown) });
+    box.style.accentColor = `var(--${series.color})`;
     box.addEventListener("change", () => {
       series.shown = box.checked;
       this.draw();
@@ -36,10 +33,20 @@ class Timeline extends Plot {
     return this.series.filter((series) => series.shown);
   }
 
+  /** Once zoomed, the bytes axis spans only what is in view. */
   draw() {
-    const top = Math.max(1, ...this.shown.map((series) => series.peak));
-    const limits = this.report.limits.map(([, limit]) => limit).filter((limit) => limit < 2 * top);
-    this.space = new Axis(1.05 * Math.max(top, ...limits), 1);
+    const { time, report } = this;
+    const inView = ({ curve: { stride, points } }) =>
+      points.slice(Math.floor(time.from / stride), Math.ceil(time.to / stride));
+    const failed = report.failures.filter(([event]) => event > time.from && event <= time.to + 1);
+    const values = [...this.shown.flatMap(inView), ...failed.map(([, live, size]) => live + size)];
+    const [low, high] = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b), values[0] ?? 0));
+    const limits = report.limits.map(([, limit]) => limit).filter((limit) => limit < 2 * high);
+    const top = time.span < time.end ? high : Math.max(high, ...limits);
+    const bottom = time.span < time.end ? low : 0;
+    const margin = Math.max((top - bottom) / 20, top / 1000, 1);
+    this.space = new Axis(top + margin, 1);
+    this.space.show(Math.max(bottom - margin, 0), top + margin);
     super.draw();
   }
 
@@ -54,9 +61,9 @@ class Timeline extends Plot {
     const { context } = this;
     context.lineWidth = 1.5;
     context.lineJoin = "round";
-    for (const { curve, color, filled, dashed } of this.shown) {
-      context.fillStyle = context.strokeStyle = color;
-      context.setLineDash(dashed ? [5, 4] : []);
+    for (const { curve, color, filled, dash } of this.shown) {
+      context.fillStyle = context.strokeStyle = themed(color);
+      context.setLineDash(dash ?? []);
       context.beginPath();
       for (let column = 0; column < this.width; column++) {
         const value = this.most(curve, column);
@@ -71,12 +78,16 @@ class Timeline extends Plot {
         context.stroke();
       }
     }
+    context.fillStyle = themed("refused");
+    for (const [event, live, size] of this.report.failures) {
+      const width = Math.max(this.x(event) - this.x(event - 1), 4);
+      context.fillRect(this.x(event) - width, this.y(live + size), width, this.y(live) - this.y(live + size));
+    }
     this.paintLimits();
   }
 
   paintLimits() {
     const { context, report } = this;
-    context.fillStyle = "#c62828";
     context.textAlign = "left";
     report.limits.forEach(([from, limit], index) => {
       const left = Math.max(this.x(from), 0);
@@ -87,13 +98,21 @@ class Timeline extends Plot {
     });
   }
 
+  eventAt(at) {
+    return Math.floor(this.time.at(at.x)) + 1;
+  }
+
+  choose(at) {
+    this.view.pick(this.eventAt(at));
+  }
+
   describe(at) {
     const column = Math.floor(at.x * this.width);
     const values = this.shown.map(({ name, curve }) => {
       const value = this.most(curve, column);
       return `${name}: ${value === undefined ? "did not get this far" : bytes(value)}`;
     });
-    return [`around event ${count(Math.floor(this.time.at(at.x)) + 1)}`, ...values];
+    return [`around event ${count(this.eventAt(at))}`, ...values];
   }
 }
 
