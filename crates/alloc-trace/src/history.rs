@@ -98,8 +98,8 @@ pub(crate) struct History {
     pub(crate) reserved: Level,
     pub(crate) waiting: Level,
     pub(crate) in_graphs: Level,
-    /// The last failure on a full device: the count of entries before it, and the device's free bytes.
-    pub(crate) full: Option<(usize, u64)>,
+    /// Each failure on a full device: the count of entries before it, and the device's free bytes.
+    pub(crate) full: Vec<(usize, u64)>,
     pub(crate) steps: usize,
 }
 
@@ -159,7 +159,6 @@ impl History {
             let label = block.demand().label.or(Some(EARLIER));
             numbering.alloc(Some(block.address), Demand { label, ..block.demand() })?;
         }
-        numbering.builder.start_recording();
         // A trace's rows are within 32 bits.
         let mut events = Vec::new();
         events.make_room(self.entries.len() + 1)?;
@@ -186,10 +185,14 @@ impl History {
         trace.recorded.reserved = self.reserved.by_event(&events)?;
         trace.recorded.waiting = self.waiting.by_event(&events)?;
         trace.recorded.in_graphs = self.in_graphs.by_event(&events)?;
-        trace.recorded.room = self.full.and_then(|(entry, free)| {
-            let so_far = self.reserved.values().take_while(|&(after, _)| after <= entry);
-            so_far.last().map(|(_, reserved)| reserved.saturating_add(free))
-        });
+        trace.start_after(events[0].into());
+        for &(entry, free) in &self.full {
+            let (before, reserved) = (events[entry].into(), &trace.recorded.reserved);
+            let so_far = &reserved[..reserved.partition_point(|&(after, _)| after <= before)];
+            let room = so_far.last().map(|&(_, bytes)| (before + 1, bytes.saturating_add(free)));
+            trace.recorded.room.make_room(1)?;
+            trace.recorded.room.extend(room);
+        }
         if numbering.gaps > 0 {
             trace.warnings.push(format!(
                 "the recording has gaps, so the peak may be off: allocations or frees missing: {}",

@@ -17,6 +17,6 @@ pub struct Recorded {
     pub waiting: Changes,
     /// The bytes that were idle in private pools, such as those that CUDA graphs replay in.
     pub in_graphs: Changes,
-    /// The most that it could have reserved, when a request last failed on a full device.
-    pub room: Option<u64>,
+    /// For each request that failed on a full device, its event and the most that could then be reserved.
+    pub room: Vec<(u64, u64)>,
 }

@@ -1,7 +1,7 @@
 //! A checked trace in memory, laid out for a fast replay: 16 bytes a row, and no id to look up.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -89,6 +89,8 @@ impl Trace {
     pub(crate) const MAX_ROWS: usize = 200_000_000;
     /// The most distinct streams that a trace may name.
     pub(crate) const MAX_STREAMS: usize = 4096;
+    /// Frames past so many bytes of one stack are left out, outermost first.
+    pub(crate) const MAX_STACK_BYTES: usize = 128 << 10;
     /// The most bytes that a trace's distinct labels may take together.
     pub(crate) const MAX_LABEL_BYTES: usize = 256 << 20;
 
@@ -123,26 +125,25 @@ impl Trace {
         &self.recorded
     }
 
-    /// Sets the size of each failed request to 0 if it passed on a retry, and returns how many did.
-    ///
-    /// A retry is the next allocation if that has its size, or any later one in its step that also has
-    /// its label and stack.
-    pub fn forget_retried_failures(&mut self) -> u64 {
-        let Some(first) = self.rows.iter().position(|row| row.op == Op::Fail) else { return 0 };
-        let (mut later, mut next, mut retried) = (HashSet::new(), None, 0);
-        for row in self.rows[first..].iter_mut().rev() {
-            let Style { label, stack, .. } = self.styles[row.style()];
-            let request = (row.size, label, stack);
+    /// Sets the size of each failed request to 0 if it passed on a retry, and returns the sizes that
+    /// those had. A retry is the next allocation, if that has the same size.
+    pub fn forget_retried_failures(&mut self) -> Vec<u64> {
+        let (mut next, mut retried) = (None, Vec::new());
+        for row in self.rows.iter_mut().rev() {
             match row.op {
-                Op::Alloc => _ = (later.insert(request), next.replace(row.size)),
-                Op::Step => later = HashSet::new(),
-                Op::Fail if next == Some(row.size) || later.contains(&request) => {
-                    (row.size, retried) = (0, retried + 1);
-                }
+                Op::Alloc => next = Some(row.size),
+                Op::Step => next = None,
+                Op::Fail if next == Some(row.size) => retried.push(std::mem::take(&mut row.size)),
                 _ => {}
             }
         }
         retried
+    }
+
+    /// Notes that so many of the first events were live when the recording began, if they are all allocations.
+    pub(crate) fn start_after(&mut self, events: u64) {
+        let first = self.rows.iter().filter(|row| row.op.is_event()).take(events as usize);
+        self.recorded.earlier = first.take_while(|row| row.op == Op::Alloc).count() as u64;
     }
 
     /// What a user should know about how the file was read: a device chosen, a row left out.
@@ -334,11 +335,6 @@ impl TraceBuilder {
             + size_of_val(&trace.line_jumps[..])
             + (trace.slots + 2 * trace.styles.len()) * ENTRY
             + self.label_bytes
-    }
-
-    /// Notes that the blocks so far were live when the recording began.
-    pub(crate) fn start_recording(&mut self) {
-        self.trace.recorded.earlier = self.trace.events;
     }
 
     pub(crate) fn event_count(&self) -> u64 {

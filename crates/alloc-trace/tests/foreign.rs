@@ -53,7 +53,7 @@ fn a_snapshot_gives_earlier_blocks_labels_steps_and_the_reserve() {
     assert_eq!(rows(&trace), expected);
     assert_eq!(trace.recorded_reserved(), Some(4096 + 8192));
     assert_eq!(trace.recorded().reserved, [(2, 4096), (2, 4096 + 8192), (5, 4096)]);
-    assert_eq!(trace.recorded().room, Some(4096 + 5));
+    assert_eq!(trace.recorded().room, [(6, 4096 + 5)]);
     assert!(trace.warnings()[0].contains("busiest, cuda:1"));
 }
 
@@ -91,6 +91,13 @@ fn a_profile_that_cannot_be_used_says_what_to_do() {
     for timeline in ["[[1, 2], [[0, 8], [0, 16]]]", "[\n [\n  -1, 1, 8, 2]]"] {
         assert_refused(timeline.as_bytes(), "call export_chrome_trace");
     }
+}
+
+#[test]
+fn a_notebooks_frames_and_an_optimizers_steps_are_read_from_a_profile() {
+    let profile = str::from_utf8(PROFILE).unwrap().replace("ProfilerStep#0", "Optimizer.step#SGD");
+    let rows = rows(&read(profile.replace("model.py(12)", "<ipython-input-3>(12)")));
+    assert!(rows[3].contains(",<ipython-input-3>:12 forward,") && rows[6] == "step", "{rows:?}");
 }
 
 #[test]

@@ -44,8 +44,10 @@ pub(crate) fn run(args: &Args) -> Result<Status> {
 /// What the trace holds and the new file cannot.
 fn dropped(trace: &Trace, snapshot: bool) -> Vec<String> {
     if !snapshot {
-        let reserved = trace.recorded_reserved();
-        return Vec::from_iter(reserved.map(|_| "the bytes that the run reserved".to_owned()));
+        let reserved = trace.recorded_reserved().map(|_| "the bytes that the run reserved");
+        let is_cpu = trace.recorded().device.as_deref() == Some("cpu");
+        let lacks = reserved.into_iter().chain(is_cpu.then_some("that it is a CPU profile"));
+        return lacks.map(String::from).collect();
     }
     let (mut uses, mut limits, mut syncs, mut aligned, mut long_lived) = (0, 0, 0, 0, 0);
     for event in trace.events() {

@@ -14,7 +14,7 @@ const CHUNK: usize = 1 << 20;
 impl<H: Hold> Storage<H> {
     /// The allocator that it came from, where results made from it belong.
     ///
-    /// Foreign memory has none unless it was [given one](Storage::with_allocator), and gives one that takes memory straight from its device.
+    /// Foreign memory has none unless it was [given one](Storage::set_allocator), and gives one that takes memory straight from its device.
     pub fn allocator(&self) -> Arc<dyn Allocator> {
         self.hold.memory().home()
     }

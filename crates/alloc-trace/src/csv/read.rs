@@ -24,7 +24,7 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
     };
     let mut stacks = HashMap::new();
     let mut builder = TraceBuilder::new();
-    let (mut warning, mut lost) = (None, false);
+    let (mut warning, mut lost, mut earlier) = (None, false, 0);
     while let Some(row) = table.next_row()? {
         if columns.may_be_cut(&row, builder.streams()) {
             warning = Some(cut::warning(row.line));
@@ -50,12 +50,13 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
                 stack
             }
         };
+        let stack = &stack[..stack.floor_char_boundary(Trace::MAX_STACK_BYTES)];
         let Some(event) = columns.event(&row, &label, stack).map_err(at_row)? else {
             budget.work(64);
             if cell::bare(row.get(columns.op)).eq_ignore_ascii_case(LOST.as_bytes()) {
                 lost = true;
             } else {
-                builder.start_recording();
+                earlier = builder.event_count();
             }
             continue;
         };
@@ -64,6 +65,7 @@ pub(super) fn read(mut table: Table<'_>, budget: &Budget) -> Result<Trace, Fault
         budget.keep(builder.bytes() - before).map_err(|cause| Fault::at(row.line, cause))?;
     }
     let mut trace = builder.finish();
+    trace.start_after(earlier);
     trace.warnings.extend(warning);
     if lost {
         trace.mark_lost();

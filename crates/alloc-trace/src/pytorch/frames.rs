@@ -6,12 +6,10 @@ use std::rc::Rc;
 
 use super::pickle::{Pickle, Value};
 use super::{FRAME_FILE, LABEL_FILE};
+use crate::Trace;
 use crate::error::Fault;
 use crate::history::{Labels, Site, clip};
 use crate::input::budget::{Budget, Room};
-
-/// Frames past so many bytes of one stack are left out, outermost first.
-pub(super) const MAX_STACK_BYTES: usize = 128 << 10;
 
 /// How much a frame tells. Of the best frames in a stack, the innermost becomes the label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,45 +25,28 @@ pub(super) enum Rank {
     Label,
 }
 
-/// What lies directly in PyTorch's folder, and seldom in a user's of the same name.
-const IN_TORCH: [&str; 14] = [
-    "amp",
-    "autograd",
-    "backends",
-    "cuda",
-    "distributed",
-    "distributions",
-    "functional.py",
-    "fx",
-    "jit",
-    "nn",
-    "optim",
-    "profiler",
-    "serialization.py",
-    "utils",
-];
-
 /// Ranks a Python file, and cuts from its path only what differs between machines: an environment's
-/// folders, or a user's name. So two files never share a name, and two runs give the same.
+/// folders, or a user's name. So files of one name stay apart, and two runs give the same.
 pub(super) fn python_file(path: &str) -> (Rank, String) {
     let all: Vec<_> = path.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")).collect();
     let is_absolute =
         path.starts_with(['/', '\\']) || all.first().is_some_and(|a| a.ends_with(':'));
-    let all = &all[usize::from(all.first().is_some_and(|drive| drive.ends_with(':')))..];
+    let has_drive = all.first().is_some_and(|drive| drive.ends_with(':'));
+    let all = &all[usize::from(has_drive)..];
     let library = (0..all.len().saturating_sub(1)).rfind(|&at| {
-        matches!(all[at], "site-packages" | "dist-packages" | "Lib")
+        matches!(all[at], "site-packages" | "dist-packages")
+            || has_drive && all[at] == "Lib"
             || at > 0 && all[at - 1].starts_with("lib") && all[at].starts_with("python3")
     });
-    let is_torch = |pair: &[&str]| {
-        pair[0] == "torch" && (pair[1].starts_with('_') || IN_TORCH.contains(&pair[1]))
-    };
+    // A checkout of PyTorch, and not a user's folder of that name.
+    let is_torch = |pair: &[&str]| pair[0].starts_with("pytorch") && pair[1] == "torch";
     match (library.map(|at| &all[at + 1..]), all) {
         (Some(rest @ ["torch", ..]), _) => (Rank::Torch, rest.join("/")),
         (Some(rest), _) => (Rank::Library, rest.join("/")),
         // A profile's paths start at the package.
         (None, ["torch", _, ..]) if !is_absolute => (Rank::Torch, all.join("/")),
         (None, _) if let Some(at) = all.windows(2).rposition(is_torch) => {
-            (Rank::Torch, all[at..].join("/"))
+            (Rank::Torch, all[at + 1..].join("/"))
         }
         (None, ["home" | "Users", _, rest @ ..]) if is_absolute && !rest.is_empty() => {
             (Rank::Program, format!("~/{}", rest.join("/")))
@@ -81,7 +62,7 @@ pub(super) fn describe(file: &str, line: i128, function: &str) -> Option<(Rank, 
         Some((Rank::Label, function.to_owned()))
     } else if file == FRAME_FILE {
         Some((Rank::Note, function.to_owned()))
-    } else if file.ends_with(".py") || file.starts_with('<') && line > 0 {
+    } else if file.ends_with(".py") || line > 0 && (file.starts_with('<') || is_script(file)) {
         let (rank, path) = python_file(file);
         let rank = if file.starts_with("<frozen") { Rank::Torch } else { rank };
         Some((rank, format!("{path}:{line} {function}")))
@@ -97,11 +78,18 @@ pub(super) fn describe(file: &str, line: i128, function: &str) -> Option<(Rank, 
     }
 }
 
+/// C++ headers with no extension lie in a folder of that name.
+fn is_script(path: &str) -> bool {
+    std::path::Path::new(path).extension().is_none()
+        && !path.contains("include/")
+        && path.contains('/')
+}
+
 /// The lines of a stack as one text, innermost first.
 pub(super) fn join<'a>(frames: impl Iterator<Item = &'a str>) -> String {
     let mut stack = String::new();
     for frame in frames.map(str::trim).filter(|frame| !frame.is_empty()) {
-        if stack.len() + frame.len() > MAX_STACK_BYTES {
+        if stack.len() + frame.len() > Trace::MAX_STACK_BYTES {
             break;
         }
         stack.extend((!stack.is_empty()).then_some('\n'));
@@ -189,6 +177,7 @@ mod tests {
             ),
             ("/usr/lib/python3.12/threading.py", Rank::Library, "threading.py"),
             ("/work/pytorch/torch/_tensor.py", Rank::Torch, "torch/_tensor.py"),
+            ("/home/u/torch/utils/Lib/data.py", Rank::Program, "~/torch/utils/Lib/data.py"),
             ("torch/overrides.py", Rank::Torch, "torch/overrides.py"),
         ] {
             assert_eq!(python_file(path), (rank, short.to_owned()));

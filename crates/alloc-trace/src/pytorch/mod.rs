@@ -13,6 +13,7 @@ mod write;
 
 /// Starts the name of the annotation that spans one iteration.
 const STEP: &str = "ProfilerStep#";
+const OPTIMIZER_STEP: &str = "Optimizer.step#";
 /// The file name of a frame whose function name is one of our labels.
 const LABEL_FILE: &str = "<label>";
 /// The file name of a frame whose function name is a whole line of a stack.

@@ -9,9 +9,9 @@ use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::frames::{self, Rank, python_file};
+use super::frames::{self, Rank};
 use super::scalar::Scalar;
-use super::{STEP, json};
+use super::{OPTIMIZER_STEP, STEP, json};
 use crate::Trace;
 use crate::error::Fault;
 use crate::history::{Action, DeviceName, Devices, Entry, Labels, Site, Wanted, clip};
@@ -30,6 +30,7 @@ pub(crate) fn read(
         changes: Vec::new(),
         calls: HashMap::new(),
         step_ends: Vec::new(),
+        optimizer_ends: Vec::new(),
         labels: Labels::default(),
     };
     let mut parser = json::parser(input, 2);
@@ -137,7 +138,10 @@ impl Calls {
         }
         let stack = frames::join(self.open.iter().rev().take(MAX_FRAMES).map(|call| &*call.frame));
         let site = labels.site(Some(Rc::clone(&call.label)), &stack, budget)?;
-        self.open.iter_mut().next_back().into_iter().for_each(|call| call.site = site.clone());
+        budget.keep(stack.len() / 64)?;
+        if let Some(call) = self.open.last_mut() {
+            call.site.clone_from(&site);
+        }
         Ok(site)
     }
 }
@@ -147,6 +151,8 @@ struct Profile<'a> {
     changes: Vec<Change>,
     calls: HashMap<Thread, Calls>,
     step_ends: Vec<f64>,
+    /// They stand in for steps in a profile that marks none.
+    optimizer_ends: Vec<f64>,
     labels: Labels,
 }
 
@@ -163,19 +169,24 @@ impl Profile<'_> {
         }
         let (start, length) = (time(&event.ts), time(&event.dur));
         // The GPU's timeline repeats the annotations.
-        if name.starts_with(STEP) && category != Some("gpu_user_annotation") {
+        if (name.starts_with(STEP) || name.starts_with(OPTIMIZER_STEP))
+            && category != Some("gpu_user_annotation")
+        {
             // With no time, it stands where the file has it.
             let place = self.changes.last().map_or(f64::MIN, |change| change.time);
             let end = start.map_or(place, |start| start + length.unwrap_or(0.0));
             let begins = event.ph.as_str() == Some("B");
-            return if begins { Ok(()) } else { self.budget.push(&mut self.step_ends, end) };
+            let ends =
+                if name.starts_with(STEP) { &mut self.step_ends } else { &mut self.optimizer_ends };
+            return if begins { Ok(()) } else { self.budget.push(ends, end) };
         }
         let (Some(start), Some(length)) = (start, length) else { return Ok(()) };
-        let (rank, label) = match (category, name.split_once(".py(")) {
-            (Some("python_function"), Some((path, rest))) => {
-                let (rank, path) = python_file(&format!("{path}.py"));
-                (rank, format!("{path}:{}", rest.replacen("):", "", 1)))
-            }
+        let python = name.rsplit_once("): ").and_then(|(place, function)| {
+            let (path, line) = place.rsplit_once('(')?;
+            frames::describe(path, line.parse().ok()?, function)
+        });
+        let (rank, label) = match (category, python) {
+            (Some("python_function"), Some((rank, frame))) => (rank.min(Rank::Program), frame),
             (Some("cpu_op"), _) => match name.strip_prefix("autograd::engine::evaluate_function: ")
             {
                 // On the CPU the backward pass runs inside one line of the program.
@@ -197,6 +208,9 @@ impl Profile<'_> {
 
     fn into_devices(mut self) -> Result<Devices, Fault> {
         self.changes.sort_unstable_by(|a, b| a.time.total_cmp(&b.time).then(a.order.cmp(&b.order)));
+        if self.step_ends.is_empty() {
+            self.step_ends = self.optimizer_ends;
+        }
         self.step_ends.sort_unstable_by(f64::total_cmp);
         for calls in self.calls.values_mut() {
             calls.waiting.sort_unstable_by(|a, b| {

@@ -6,7 +6,7 @@ use std::io::{BufRead, Read};
 use super::frames::Stacks;
 use super::graphs::PrivatePools;
 use super::pickle::{Pickle, Record, Value};
-use super::{EARLIER_KEY, LOST_KEY, RESERVED_KEY, STEP, from_json};
+use super::{EARLIER_KEY, LOST_KEY, OPTIMIZER_STEP, RESERVED_KEY, STEP, from_json};
 use crate::error::Fault;
 use crate::history::{Action, Devices, Entry, Wanted};
 use crate::input::budget::{Budget, Room};
@@ -68,8 +68,8 @@ fn read(
     for trace in &mut traces {
         if let Some(bytes) = reserved {
             trace.recorded_reserved = (bytes > 0).then_some(bytes);
-            let earlier = earlier.unwrap_or(0).min(trace.event_count());
-            trace.recorded = Recorded { earlier, ..Recorded::default() };
+            trace.recorded = Recorded::default();
+            trace.start_after(earlier.unwrap_or(0));
         }
         if is_lost {
             trace.mark_lost();
@@ -159,7 +159,7 @@ impl<'a> Reader<'a> {
             let times = match note.text("name") {
                 _ if note.text("stage") != "END" => continue,
                 name if name.starts_with(STEP) => &mut profiler,
-                name if name.starts_with("Optimizer.step#") => &mut optimizer,
+                name if name.starts_with(OPTIMIZER_STEP) => &mut optimizer,
                 _ => continue,
             };
             times.make_room(1)?;
@@ -222,8 +222,12 @@ impl<'a> Reader<'a> {
             if fails {
                 // With room on the device, it was a cap of the program's that refused.
                 let free = entry.optional("device_free").ok().flatten();
-                let free = free.filter(|&free| free < size.saturating_add(LARGEST_ROUNDING));
-                history.full = free.map(|free| (history.len(), free));
+                if let Some(free) =
+                    free.filter(|&free| free < size.saturating_add(LARGEST_ROUNDING))
+                {
+                    let room = (history.len(), free);
+                    budget.push(&mut history.full, room)?;
+                }
             }
             if let Some(action) = action {
                 let site = match action {

@@ -28,11 +28,11 @@ pub(super) fn of(findings: &Findings<'_>) -> Vec<String> {
         caveats.push(
             "A CPU profile shows only the tensors that PyTorch allocated while it ran: none from \
              before, and nothing of Python, NumPy or libraries' buffers. So its figures are a lower \
-             bound. Start the profiler before the model is built."
+             bound. It sees the weights only if it started before the model was built."
                 .to_owned(),
         );
     }
-    let has_code = history.sites.iter().any(|site| site.stack.contains(".py:"));
+    let has_code = history.stacks().any(|stack| stack.contains(".py:"));
     if findings.device().is_some()
         && !has_code
         && !history.is_one_moment
@@ -44,10 +44,11 @@ pub(super) fn of(findings: &Findings<'_>) -> Vec<String> {
                 .to_owned(),
         );
     }
-    if findings.retried > 0 {
+    if let Some(&largest) = findings.retried.iter().max() {
         caveats.push(format!(
-            "Requests that failed and then passed on a retry are not counted: {}.",
-            count(findings.retried)
+            "Requests that failed and then passed on a retry are not counted: {}, of up to {}.",
+            count(findings.retried.len() as u64),
+            Bytes(largest)
         ));
     }
     caveats

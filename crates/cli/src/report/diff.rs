@@ -86,12 +86,25 @@ fn changes<'a>(before: &'a [Trace], after: &'a [Trace]) -> Vec<Change<'a>> {
                 _ => {}
             }
         }
+        // A trace has one copy of each stack, which is slow to hash.
+        let mut sums = HashMap::new();
         for demand in live.into_values() {
             let site = Site::of(demand);
+            let sum =
+                sums.entry((site.label.as_ptr(), site.stack.as_ptr())).or_insert((site, 0, 0));
+            (sum.1, sum.2) = (sum.1 + i128::from(demand.size), sum.2 + 1);
+        }
+        for (mut site, bytes, blocks) in sums.into_values() {
+            // A snapshot knows a block's tag only while its history has the allocation.
+            let untagged = site
+                .stack
+                .rsplit_once("\n[")
+                .filter(|(_, tag)| tag.ends_with(']') && !tag.contains('\n'));
+            site.stack = untagged.map_or(site.stack, |(stack, _)| stack);
             let change = changes.entry(site.stack).or_insert(Change { site, bytes: 0, blocks: 0 });
             change.site.label = change.site.label.min(site.label);
-            change.bytes += sign * i128::from(demand.size);
-            change.blocks += sign;
+            (change.bytes, change.blocks) =
+                (change.bytes + sign * bytes, change.blocks + sign * blocks);
         }
     }
     let mut changes: Vec<_> =
@@ -109,7 +122,8 @@ fn headline(changes: &[Change<'_>]) -> String {
     if changes.is_empty() {
         return "The same is live at the end of both.".to_owned();
     }
-    let total = amount(changes.iter().map(|change| change.bytes).sum());
+    let total: i128 = changes.iter().map(|change| change.bytes).sum();
+    let total = if total == 0 { "As much".to_owned() } else { amount(total) };
     format!("{total} is live at the end. Stacks that changed: {}.", count(changes.len() as u64))
 }
 

@@ -17,8 +17,10 @@ pub(super) struct Findings<'a> {
     pub(super) replays: Replays,
     /// Of each site.
     pub(super) kinds: Vec<Kind>,
-    /// How many failed requests passed on a retry.
-    pub(super) retried: u64,
+    /// The failed requests that passed on a retry.
+    pub(super) retried: Vec<u64>,
+    /// What waited for streams or was kept for graphs. A replay knows nothing of it, and needs that much more.
+    pub(super) held: u64,
     /// The user's, which stands in for those in the trace.
     pub(super) limit: Option<u64>,
     /// Under that limit or those: where the default pool stops, if it does.
@@ -62,13 +64,28 @@ impl<'a> Findings<'a> {
         let policies = if for_page { &Policy::all()[..] } else { &[Policy::BestFit] };
         let replays = Replays::new(trace, &history, policies)?;
         let has_limit = limit.is_some() || history.limits.iter().any(|(_, limit)| limit.is_some());
-        let under_limit = has_limit.then(|| pools::under(trace, limit)).transpose()?;
+        let held = history.busiest.sum() - trace.peak_live();
+        let rest = limit.map(|limit| limit.saturating_sub(held));
+        let under_limit = has_limit.then(|| pools::under(trace, rest)).transpose()?;
         let kinds = Kind::of_sites(&history);
-        Ok(Self { trace, history, replays, kinds, retried, limit, under_limit })
+        Ok(Self { trace, history, replays, kinds, retried, held, limit, under_limit })
     }
 
     pub(super) fn device(&self) -> Option<&'a str> {
         self.trace.recorded().device.as_deref()
+    }
+
+    pub(super) fn need(&self) -> u64 {
+        self.history.peak.need().saturating_add(self.held)
+    }
+
+    /// What millpond would reserve with default settings.
+    pub(super) fn ours(&self) -> Option<u64> {
+        Some(self.replays.default_reserved()?.saturating_add(self.held))
+    }
+
+    pub(super) fn smallest_limit(&self) -> Option<u64> {
+        Some(self.replays.smallest_limit?.saturating_add(self.held))
     }
 
     /// What the recorded allocator reserved beyond all that was in use at once.
@@ -78,11 +95,11 @@ impl<'a> Findings<'a> {
 
     pub(super) fn json(&self) -> serde_json::Result<String> {
         let history = &self.history;
-        let groups = history.groups_at(history.peak.event, |life| history.sites[life.site].stack);
-        let line = |Group { key, blocks, bytes }: Group<&'a str>| StackLine {
+        let groups = history.groups_at(history.peak.event, |life| history.same_stack[life.site]);
+        let line = |Group { key, blocks, bytes }: Group<usize>| StackLine {
             bytes,
             blocks,
-            stack: key.lines().collect(),
+            stack: history.sites[key].stack.lines().collect(),
         };
         serde_json::to_string(&Line {
             device: self.device(),
@@ -92,7 +109,7 @@ impl<'a> Findings<'a> {
             waiting: history.busiest.waiting,
             in_graphs: history.busiest.in_graphs,
             default_reserved: self.replays.default_reserved(),
-            smallest_limit: self.replays.smallest_limit,
+            smallest_limit: self.smallest_limit(),
             failed_request: history.failures.first().map(|failure| failure.size),
             growth_per_step: history.leak.as_ref().map_or(0, |leak| leak.per_step),
             caveats: self.trace.warnings().iter().cloned().chain(caveats::of(self)).collect(),

@@ -113,12 +113,13 @@ impl GrowthWatch {
 
     pub(super) fn leak(&self) -> Option<Leak> {
         let gain = |track: &Track| track.last.saturating_sub(track.first);
+        if self.step < MIN_STEPS || gain(&self.whole) == 0 {
+            return None;
+        }
         // Blocks of changing size can hide a small leak from the whole, but not from its site.
         let steady = self.tracks.iter().filter(|track| track.grows()).map(gain).sum::<u64>();
-        let moved = self.whole.rises + self.whole.falls > 0;
-        let bytes = if self.whole.grows() { gain(&self.whole) } else { steady * u64::from(moved) };
-        let steps =
-            Some(self.step).filter(|&steps| steps >= MIN_STEPS && bytes > 0)? - self.halves[0];
+        let bytes = if self.whole.grows() { gain(&self.whole) } else { steady };
+        let steps = (bytes > 0).then(|| self.step - self.halves[0])?;
         let blame = |(_, track): &(usize, &Track)| {
             (track.grows() && gain(track) >= bytes / 10, gain(track))
         };

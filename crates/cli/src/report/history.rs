@@ -50,6 +50,7 @@ pub(super) struct Moment {
     pub(super) size: u64,
     pub(super) site: usize,
     pub(super) live: u64,
+    /// The most that could be reserved, if the file tells.
     pub(super) limit: Option<u64>,
     pub(super) failed: bool,
 }
@@ -111,12 +112,15 @@ pub(super) struct History<'a> {
     pub(super) at_start: u64,
     pub(super) is_one_moment: bool,
     pub(super) sites: Vec<Site<'a>>,
+    /// For each site, the first that has its stack.
+    pub(super) same_stack: Vec<usize>,
     /// One for each allocation, in order.
     pub(super) lives: Vec<Life>,
     pub(super) live: Curve,
     pub(super) reserved: Curve,
     /// The number of events at the end of each step.
     pub(super) steps: Vec<u64>,
+    pub(super) working_steps: u64,
     /// The first request that needs the most, failed or not.
     pub(super) peak: Moment,
     pub(super) busiest: Busy,
@@ -139,8 +143,10 @@ impl<'a> History<'a> {
         let [mut reserved, mut waiting, mut in_graphs] =
             [&recorded.reserved, &recorded.waiting, &recorded.in_graphs]
                 .map(|ahead| Level { ahead, now: 0 });
-        let (mut site_indices, mut life_of_id) = (HashMap::new(), HashMap::new());
-        let mut growth = GrowthWatch::new(trace.step_count());
+        let (mut site_indices, mut stack_indices) = (HashMap::new(), HashMap::new());
+        let mut life_of_id = HashMap::new();
+        history.working_steps = working_steps(trace);
+        let mut growth = GrowthWatch::new(history.working_steps);
         let (mut count, mut live) = (0, 0);
 
         for entry in trace.events() {
@@ -157,11 +163,17 @@ impl<'a> History<'a> {
                     // A trace has one copy of each text, and a stack is slow to hash.
                     let key = [demand.label, demand.stack].map(|text| text.map(str::as_ptr));
                     let site = *site_indices.entry(key).or_insert_with(|| {
-                        history.sites.push(Site::of(demand));
+                        let (site, index) = (Site::of(demand), history.sites.len());
+                        history
+                            .same_stack
+                            .push(*stack_indices.entry(site.stack.as_ptr()).or_insert(index));
+                        history.sites.push(site);
                         history.sites.len() - 1
                     });
                     let (size, failed) = (demand.size, matches!(entry, Event::Fail(_)));
-                    let limit = history.limits.last().and_then(|&(_, limit)| limit);
+                    let room = recorded.room.binary_search_by_key(&count, |&(event, _)| event);
+                    let room = room.ok().map(|at| recorded.room[at].1);
+                    let limit = history.limits.last().and_then(|&(_, limit)| limit).or(room);
                     history.note_request(Moment { event, size, site, live, limit, failed });
                     history.is_one_moment &= count <= recorded.earlier;
                     if let Event::Alloc { id, .. } = entry {
@@ -181,7 +193,9 @@ impl<'a> History<'a> {
                 }
                 Event::Step => {
                     history.steps.push(event);
-                    growth.end_step(live);
+                    if history.steps.len() as u64 <= history.working_steps {
+                        growth.end_step(live);
+                    }
                 }
                 Event::Limit(limit) => history.limits.push((event, limit)),
                 _ => {}
@@ -201,7 +215,8 @@ impl<'a> History<'a> {
                 history.busiest = busy;
             }
         }
-        history.growth = growth.sites_that_grow(&history.lives, &history.steps);
+        history.growth = growth
+            .sites_that_grow(&history.lives, &history.steps[..history.working_steps as usize]);
         history.leak = growth.leak();
         history
     }
@@ -216,6 +231,20 @@ impl<'a> History<'a> {
             self.peak = moment;
         }
         self.failures.extend(moment.failed.then_some(moment));
+    }
+
+    /// Each distinct one.
+    pub(super) fn stacks(&self) -> impl Iterator<Item = &'a str> {
+        let firsts = self.same_stack.iter().enumerate().filter(|&(index, &first)| index == first);
+        firsts.map(|(index, _)| self.sites[index].stack)
+    }
+
+    /// The line that holds the most at the peak, and whether blocks with no line hold more.
+    pub(super) fn largest_line(&self) -> Option<(Group<&'a str>, bool)> {
+        let groups = self.groups_at(self.peak.event, |life| self.sites[life.site].label);
+        let mut groups = groups.into_iter().enumerate();
+        let found = groups.find(|(_, group)| !group.key.is_empty() && !group.key.starts_with('('));
+        found.map(|(rank, group)| (group, rank > 0))
     }
 
     /// The recorded limit that an event ran under.
@@ -248,4 +277,17 @@ impl<'a> History<'a> {
         groups.sort_unstable_by_key(|group| (Reverse(group.bytes), group.key));
         groups
     }
+}
+
+/// The steps up to the last that allocates. Later ones are a job's end, or marks that had no time.
+fn working_steps(trace: &Trace) -> u64 {
+    let (mut steps, mut working) = (0, 0);
+    for event in trace.events() {
+        match event {
+            Event::Step => steps += 1,
+            Event::Alloc { .. } => working = steps + 1,
+            _ => {}
+        }
+    }
+    working.min(steps)
 }

@@ -1,6 +1,6 @@
 //! Tells from a stack what a PyTorch job uses its blocks for.
 
-use super::history::{History, Site};
+use super::history::History;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Kind {
@@ -24,16 +24,22 @@ impl Kind {
 
     pub(super) fn of_sites(history: &History<'_>) -> Vec<Self> {
         let mut lasts = vec![false; history.sites.len()];
-        for life in history.lives.iter().filter(|life| life.is_live_at(history.events)) {
-            lasts[life.site] = true;
+        for life in &history.lives {
+            let next_end = history.steps.get(history.steps.partition_point(|&end| end < life.born));
+            lasts[history.same_stack[life.site]] |=
+                life.is_live_at(*next_end.unwrap_or(&history.events));
         }
         // On a GPU the backward pass runs on a thread with no Python frames, and little else does.
-        let has_forward = history.sites.iter().any(|site| site.stack.contains(" _call_impl"));
-        let of = |(site, lasts): (&Site<'_>, bool)| match site.stack {
-            "" if has_forward => Self::Gradients,
-            stack => Self::of(stack, lasts),
-        };
-        history.sites.iter().zip(lasts).map(of).collect()
+        let has_forward = history.stacks().any(|stack| stack.contains(" _call_impl"));
+        let mut kinds = Vec::new();
+        for (index, &first) in history.same_stack.iter().enumerate() {
+            kinds.push(match history.sites[index].stack {
+                _ if first < index => kinds[first],
+                "" if has_forward => Self::Gradients,
+                stack => Self::of(stack, lasts[index]),
+            });
+        }
+        kinds
     }
 
     /// The innermost frame that tells decides: a recomputed forward pass lies inside a backward one.

@@ -112,7 +112,11 @@ impl<'a> Device<'a> {
         let (mut kinds, mut known) = (vec![Kind::Other.name()], vec![None; history.sites.len()]);
         let mut index = |site: usize| {
             *known[site].get_or_insert_with(|| {
-                let index = sites.index(history.sites[site]);
+                let mut named = history.sites[site];
+                if named.label.is_empty() && findings.kinds[site] == Kind::Gradients {
+                    named.label = "(the backward pass, which has no Python stack)";
+                }
+                let index = sites.index(named);
                 kinds.resize(sites.len(), findings.kinds[site].name());
                 index
             })

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use millpond::Bytes;
 
 use super::findings::Findings;
-use super::growth::MIN_STEPS;
+use super::growth::{Leak, MIN_STEPS};
 use super::history::{Busy, History, Moment};
 use super::kinds::Kind;
 use super::quoted;
@@ -13,6 +13,9 @@ use crate::table::count;
 
 /// A CUDA context with its libraries' kernels commonly takes up to about this.
 const DRIVER: u64 = 1 << 30;
+
+/// In steps.
+const LONG_RUN: u64 = 100_000;
 
 const SWITCH: &str = "MILLPOND_ENABLE=1 under PyTorch";
 
@@ -58,15 +61,18 @@ fn headline(findings: &Findings<'_>) -> String {
     if !history.failures.is_empty() {
         line += "Out of memory. ";
     }
-    if let Some(leak) = &history.leak {
+    if let Some(leak) = leak(history) {
         line += &format!("Likely a leak: memory grows by {} a step. ", Bytes(leak.per_step));
     }
     let at_least = if history.is_one_moment { "at least " } else { "" };
     line += &format!("The job needs {at_least}{}", Bytes(history.peak.need()));
     line.extend(findings.device().map(|device| format!(" on {device}")));
+    if findings.held > 0 {
+        line += &format!(", and {} more for graphs and streams", Bytes(findings.held));
+    }
     let reserved = findings.trace.recorded_reserved();
     line.extend(reserved.map(|bytes| format!("; its allocator reserved {}", Bytes(bytes))));
-    match ours(findings) {
+    match findings.ours() {
         _ if history.is_one_moment => line + ".",
         Some(ours) => {
             format!("{line}; millpond would reserve {} with default settings.", enough(ours))
@@ -75,58 +81,74 @@ fn headline(findings: &Findings<'_>) -> String {
     }
 }
 
-/// A replay knows nothing of waits and graphs that a snapshot shows, and millpond must hold them too.
-fn ours(findings: &Findings<'_>) -> Option<u64> {
-    Some(findings.replays.default_reserved()?.saturating_add(held(findings)))
-}
-
-fn held(findings: &Findings<'_>) -> u64 {
-    findings.history.busiest.sum() - findings.trace.peak_live()
+/// Growth that would take a very long run to matter is no headline.
+fn leak<'a>(history: &'a History<'_>) -> Option<&'a Leak> {
+    history.leak.as_ref().filter(|leak| leak.per_step >= history.peak.need() / LONG_RUN)
 }
 
 fn next_step(findings: &Findings<'_>) -> String {
-    let (history, failure) = (&findings.history, findings.history.failures.first());
-    let need = history.peak.need().saturating_add(held(findings));
-    let groups = history.groups_at(history.peak.event, |life| history.sites[life.site].label);
-    let largest = groups.iter().find(|group| !group.key.is_empty() && !group.key.starts_with('('));
-    let start = largest.map(|group| format!(", starting with {}", quoted(group.key)));
+    let (history, failure, need) =
+        (&findings.history, findings.history.failures.first(), findings.need());
+    let start =
+        history.largest_line().map(|(line, _)| format!(", starting with {}", quoted(line.key)));
     let less = format!("keep less live at once{}", start.unwrap_or_default());
-    let room =
-        findings.limit.or(failure.and_then(|at| at.limit.or(findings.trace.recorded().room)));
-    let (ours, reserved) = (ours(findings).unwrap_or(u64::MAX), findings.trace.recorded_reserved());
-    let smallest =
-        findings.replays.smallest_limit.unwrap_or(u64::MAX).saturating_add(held(findings));
-    match (room, reserved) {
-        _ if let Some(leak) = &history.leak => format!(
-            "unless it is meant to grow, find what keeps the blocks from {}; another allocator will not help",
-            quoted(history.sites[leak.site].label)
-        ),
-        (Some(room), _) if need > room => format!(
-            "another allocator will not help, as the job needs {} more than the {} that it can have; {less}",
-            enough(need - room),
-            Bytes(room)
-        ),
-        _ if history.is_one_moment => "record a history, to see the peak".to_owned(),
-        (Some(room), _) if smallest > room => {
-            format!("the live bytes fit in {}, but not with millpond either; {less}", Bytes(room))
-        }
-        (Some(room), _) if failure.is_some() || reserved.is_some_and(|bytes| bytes > room) => {
+    let room = findings.limit.or(failure.and_then(|failure| failure.limit));
+    let fits = room.filter(|&room| findings.smallest_limit().is_some_and(|least| least <= room));
+    let (ours, reserved) =
+        (findings.ours().unwrap_or(u64::MAX), findings.trace.recorded_reserved());
+    // What its own allocator would have taken, had nothing been refused.
+    let theirs = reserved.or(failure.and_then(|failure| failure.limit));
+    let theirs =
+        theirs.map(|bytes| bytes.saturating_add(failure.map_or(0, |failure| failure.size)));
+    let can_switch = findings.device().is_none_or(|device| device.starts_with("cuda"));
+    let is_cured = can_switch
+        && fits.is_some_and(|room| {
+            theirs > Some(room) || failure.is_some() && findings.limit.is_none()
+        });
+    let saving = reserved.filter(|&bytes| can_switch && bytes.saturating_sub(ours) > bytes / 20);
+    match room {
+        Some(room)
+            if is_cured
+                && !history.is_one_moment
+                && (failure.is_some() || leak(history).is_none()) =>
+        {
             format!(
                 "run it on millpond ({SWITCH}), which fits all that was recorded in {}",
                 Bytes(room)
             )
         }
-        (_, Some(reserved)) if reserved.saturating_sub(ours) > reserved / 20 => format!(
+        _ if let Some(leak) = leak(history) => format!(
+            "unless it is meant to grow, find what keeps the blocks from {}; another allocator will not help",
+            quoted(history.sites[leak.site].label)
+        ),
+        Some(room) if need > room => format!(
+            "another allocator will not help, as the job needs {} more than the {} that it can have; {less}",
+            enough(need - room),
+            Bytes(room)
+        ),
+        _ if history.is_one_moment => "record a history, to see the peak".to_owned(),
+        Some(room) if fits.is_none() => {
+            format!("the live bytes fit in {}, but not with millpond either; {less}", Bytes(room))
+        }
+        Some(room) if failure.is_some() => {
+            format!("give it {}, in which all that was recorded fits", Bytes(room))
+        }
+        None if failure.is_some() => format!(
+            "if it can have less than {}, another allocator will not help, so {less}{}",
+            enough(need),
+            saving
+                .map(|_| format!("; with more, run it on millpond ({SWITCH})"))
+                .unwrap_or_default()
+        ),
+        _ if let Some(reserved) = saving => format!(
             "to save {}{}, run it on millpond ({SWITCH}); to save more, {less}",
             if findings.trace.recorded().earlier > 0 { "up to " } else { "about " },
             Bytes(reserved - ours)
         ),
-        (None, _) if failure.is_some() => format!(
-            "if it can have less than {}, another allocator will not help; {less}",
-            enough(need)
-        ),
-        (_, Some(_)) => format!("another allocator will not help much; to use less, {less}"),
-        (_, None) => format!("to use less, {less}"),
+        _ if reserved.is_some() && can_switch => {
+            format!("another allocator will not help much; to use less, {less}")
+        }
+        _ => format!("to use less, {less}"),
     }
 }
 
@@ -164,11 +186,8 @@ fn peak(history: &History<'_>) -> String {
     if failed {
         sentence += &format!(", which counts the failed request for {}", Bytes(size));
     }
-    let by_label = history.groups_at(event, |life| history.sites[life.site].label);
-    let mut named =
-        by_label.iter().filter(|group| !group.key.is_empty() && !group.key.starts_with('('));
-    if let Some(most) = named.next() {
-        let of_named = if most.bytes < by_label[0].bytes { " of what has a name" } else { "" };
+    if let Some((most, is_second)) = history.largest_line() {
+        let of_named = if is_second { " of what has a name" } else { "" };
         sentence +=
             &format!(", {} holds the most{of_named}: {}", quoted(most.key), Bytes(most.bytes));
         sentence.extend(caller(history, most.key));
@@ -208,7 +227,7 @@ fn kinds(Findings { history, kinds, .. }: &Findings<'_>) -> Option<String> {
     (groups.first()?.key != Kind::Other).then(|| format!("Going by the stacks: {list}."))
 }
 
-fn failure(Findings { trace, history, .. }: &Findings<'_>, moment: Moment) -> String {
+fn failure(Findings { history, .. }: &Findings<'_>, moment: Moment) -> String {
     let Moment { size, site, live, limit, .. } = moment;
     let mut sentence = format!("A request for {}", Bytes(size));
     if !history.sites[site].label.is_empty() {
@@ -219,7 +238,7 @@ fn failure(Findings { trace, history, .. }: &Findings<'_>, moment: Moment) -> St
         sentence += &format!(", the first of {} failures", count(history.failures.len() as u64));
     }
     let need = moment.need();
-    sentence.extend(limit.or(trace.recorded().room).map(|room| match need.checked_sub(room) {
+    sentence.extend(limit.map(|room| match need.checked_sub(room) {
         Some(over @ 1..) => format!(
             ". Together they pass the {} that it could have by {}",
             Bytes(room),
@@ -242,13 +261,13 @@ fn under_limit(findings: &Findings<'_>) -> Option<String> {
     let history = &findings.history;
     let event = stop.event.map_or(history.events, |event| history.moment(event));
     let limit = findings.limit.or_else(|| history.limit_at(event))?;
-    let cause = match history.peak.need().checked_sub(limit) {
+    let cause = match findings.need().checked_sub(limit) {
         Some(over @ 1..) => format!("The peak alone is {} over", enough(over)),
         _ => "The live bytes would fit, but not the whole pages under them and the memory that \
               streams still use"
             .to_owned(),
     };
-    let missing = findings.replays.smallest_limit.and_then(|smallest| smallest.checked_sub(limit));
+    let missing = findings.smallest_limit().and_then(|smallest| smallest.checked_sub(limit));
     let cure = missing
         .filter(|&bytes| bytes > 0)
         .map(|bytes| format!(": raise the limit by {}", enough(bytes)));
@@ -260,16 +279,16 @@ fn under_limit(findings: &Findings<'_>) -> Option<String> {
 }
 
 fn room(findings: &Findings<'_>) -> Option<String> {
-    let smallest = findings.replays.smallest_limit.filter(|_| !findings.history.is_one_moment)?;
+    let smallest = findings.smallest_limit().filter(|_| !findings.history.is_one_moment)?;
     let mut sentence = format!(
         "The smallest limit under which millpond finishes the trace is {} MiB.",
-        smallest >> 20
+        smallest.div_ceil(1 << 20)
     );
     if findings.device() != Some("cpu") {
         sentence += &format!(
             " A GPU's driver and libraries take up to about {} that no trace shows, so allow {} in all.",
             Bytes(DRIVER),
-            enough(ours(findings)?.saturating_add(DRIVER))
+            enough(findings.ours()?.saturating_add(DRIVER))
         );
     }
     Some(sentence)
@@ -280,8 +299,9 @@ fn growth(history: &History<'_>) -> Option<String> {
         return (!history.is_one_moment).then(|| match history.growth {
             Some(_) => "Nothing keeps growing from step to step.".to_owned(),
             None => format!(
-                "It takes {MIN_STEPS} steps, such as an optimizer's, to tell a leak, and the file marks {}.",
-                history.steps.len()
+                "It takes {MIN_STEPS} steps to tell a leak, and the file has {}. An optimizer marks them, or \
+                 record_function(\"ProfilerStep#N\"), or a pool's end_step.",
+                history.working_steps
             ),
         });
     };

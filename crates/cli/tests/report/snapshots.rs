@@ -130,7 +130,7 @@ fn the_device_that_failed_comes_first_and_its_peak_counts_the_request() {
 
 #[test]
 fn a_failure_beside_idle_segments_is_one_that_millpond_cures_unless_a_cap_caused_it() {
-    for (free, next) in [(0, "Next: run it on millpond"), (9000, "Next: to save about")] {
+    for (free, next) in [(0, "Next: run it on millpond"), (9000, "with more, run it on millpond")] {
         let mut snapshot = Snapshot::default();
         for _ in 0..8 {
             let index = snapshot.alloc(100, &["/a.py:1 f"]);
@@ -272,7 +272,9 @@ fn a_graphs_pool_and_a_block_that_waits_for_a_stream_are_no_loss() {
     );
     report
         .assert_says(&["40 MiB were freed and still waited", "100 MiB were kept for CUDA graphs"]);
-    report.assert_says(&["would reserve 340 MiB", "will not help much"]);
+    report.assert_says(&["would reserve 340 MiB", "will not help much", "trace is 340 MiB"]);
+    Report::of(snapshot.text(), "--limit 300MiB")
+        .assert_says(&["needs 40 MiB more", "does not fit"]);
 }
 
 #[test]

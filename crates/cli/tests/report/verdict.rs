@@ -53,14 +53,42 @@ fn a_failure_with_room_to_spare_is_blamed_on_the_allocator() {
 fn a_request_that_passed_on_a_retry_is_not_counted() {
     let [six, four] = [6 * MIB, 4 * MIB];
     let start = format!("alloc,1,{six},\nfail,,{four},x\nfree,1,,\ntrim,,,\n");
-    for retry in [format!("alloc,2,{four},\n"), format!("alloc,3,8,\nalloc,2,{four},x\n")] {
-        let report = Report::new(&format!("{start}{retry}"), "");
-        assert_eq!([&report.json()["needs"], &report.json()["default_reserved"]], [six; 2]);
-        assert!(!report.verdict.contains("Out of memory"));
-        report.assert_says(&["passed on a retry are not counted: 1"]);
+    let report = Report::new(&format!("{start}alloc,2,{four},\n"), "");
+    assert_eq!([&report.json()["needs"], &report.json()["default_reserved"]], [six; 2]);
+    assert!(!report.verdict.contains("Out of memory"));
+    report.assert_says(&["passed on a retry are not counted: 1, of up to 4 MiB"]);
+    let next_batch = format!("{start}alloc,3,8,\nalloc,2,{four},x\n");
+    assert_eq!(Report::new(&next_batch, "").json()["needs"], six + four);
+}
+
+#[test]
+fn neither_a_trickle_nor_outputs_that_replace_inputs_is_called_a_leak() {
+    let steps =
+        |row: &dyn Fn(u64) -> String| (0..8).map(|n| row(n) + "\nstep,,,\n").collect::<String>();
+    let trickle = Report::new(
+        &format!("alloc,99,{},\n{}", 4096 * MIB, steps(&|n| format!("alloc,{n},4,loss"))),
+        "",
+    );
+    trickle.assert_says(&["\"loss\" grows by 4 B a step"]);
+    let inputs: String = (0..8).map(|n| format!("alloc,{n},{},in\n", 16 * MIB)).collect();
+    let falling = steps(&|n| format!("free,{n},,\nalloc,{n},{},out", 8 * MIB));
+    for report in [trickle, Report::new(&(inputs + &falling), "")] {
+        assert!(report.verdict.starts_with("The job needs"), "{}", report.verdict);
     }
-    let later_step = format!("{start}step,,,\nalloc,3,8,\nalloc,2,{four},x\n");
-    assert_eq!(Report::new(&later_step, "").json()["needs"], six + four);
+}
+
+#[test]
+fn steps_after_the_last_allocation_neither_hide_a_leak_nor_clear_one() {
+    let leak = |step: &str| (0..4).map(|n| format!("alloc,{n},{MIB},\n{step}")).collect::<String>();
+    let torn_down = leak("step,,,\n") + "free,0,,\nfree,1,,\nfree,2,,\nstep,,,\n";
+    assert_eq!(Report::new(&torn_down, "").json()["growth_per_step"], MIB);
+    Report::new(&(leak("") + &"step,,,\n".repeat(4)), "").assert_says(&["the file has 1."]);
+}
+
+#[test]
+fn a_larger_limit_gets_the_credit_for_a_fit() {
+    let rows = format!("limit,,{},\nalloc,1,{},\nfail,,{},\n", 8 * MIB, 6 * MIB, 4 * MIB);
+    Report::new(&rows, "--limit 20MiB").assert_says(&["Next: give it 20 MiB"]);
 }
 
 #[test]
