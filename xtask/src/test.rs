@@ -49,7 +49,7 @@ fn select(arguments: &[String]) -> Vec<&str> {
     match BACKENDS.iter().find(|backend| words.first() == Some(&backend.name)) {
         Some(backend) => {
             let driver = backend.test_driver.map(|(package, _)| package);
-            let packages = std::iter::once(backend.package).chain(driver);
+            let packages = std::iter::once(backend.package).chain(backend.twin).chain(driver);
             words.splice(..1, packages.flat_map(|package| ["-p", package]));
         }
         None => words.insert(0, "--workspace"),

@@ -79,6 +79,11 @@ fn pack(backend: &Backend, programs: &[Artifact], folder: &Path) -> Result<()> {
             copy(file, &folder.join("examples").join(name))?;
         }
     }
+    if let Some(twin) = backend.twin {
+        for test in build(&["-p", twin, "--tests"])?.iter().filter(|artifact| artifact.is_test) {
+            copy(&test.file, &folder.join("tests").join(format!("{twin}-{}", test.name)))?;
+        }
+    }
     if let Some((package, loaded_as)) = backend.test_driver {
         let driver = built.iter().find(|artifact| artifact.name == package.replace('-', "_"));
         let file = &driver.with_context(|| format!("cargo did not build {package}"))?.file;

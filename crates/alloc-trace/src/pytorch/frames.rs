@@ -25,6 +25,21 @@ pub(super) enum Rank {
     Label,
 }
 
+/// What allocates in PyTorch's folder and in its `utils`, beside names that start with `_`.
+const IN_TORCH: [&str; 11] = [
+    "amp",
+    "autograd",
+    "checkpoint.py",
+    "cuda",
+    "distributed",
+    "distributions",
+    "functional.py",
+    "fx",
+    "nn",
+    "optim",
+    "serialization.py",
+];
+
 /// Ranks a Python file, and cuts from its path only what differs between machines: an environment's
 /// folders, or a user's name. So files of one name stay apart, and two runs give the same.
 pub(super) fn python_file(path: &str) -> (Rank, String) {
@@ -38,15 +53,20 @@ pub(super) fn python_file(path: &str) -> (Rank, String) {
             || has_drive && all[at] == "Lib"
             || at > 0 && all[at - 1].starts_with("lib") && all[at].starts_with("python3")
     });
-    // A checkout of PyTorch, and not a user's folder of that name.
-    let is_torch = |pair: &[&str]| pair[0].starts_with("pytorch") && pair[1] == "torch";
+    // PyTorch may be installed anywhere, and a user's own folder may have its name.
+    let is_torch = |at: &usize| match all[*at..] {
+        ["torch", "utils", inner, ..] | ["torch", inner, ..] => {
+            inner.starts_with('_') || IN_TORCH.contains(&inner)
+        }
+        _ => false,
+    };
     match (library.map(|at| &all[at + 1..]), all) {
         (Some(rest @ ["torch", ..]), _) => (Rank::Torch, rest.join("/")),
         (Some(rest), _) => (Rank::Library, rest.join("/")),
         // A profile's paths start at the package.
         (None, ["torch", _, ..]) if !is_absolute => (Rank::Torch, all.join("/")),
-        (None, _) if let Some(at) = all.windows(2).rposition(is_torch) => {
-            (Rank::Torch, all[at + 1..].join("/"))
+        (None, _) if let Some(at) = (0..all.len()).rfind(is_torch) => {
+            (Rank::Torch, all[at..].join("/"))
         }
         (None, ["home" | "Users", _, rest @ ..]) if is_absolute && !rest.is_empty() => {
             (Rank::Program, format!("~/{}", rest.join("/")))
@@ -178,6 +198,7 @@ mod tests {
             ("/usr/lib/python3.12/threading.py", Rank::Library, "threading.py"),
             ("/work/pytorch/torch/_tensor.py", Rank::Torch, "torch/_tensor.py"),
             ("/home/u/torch/utils/Lib/data.py", Rank::Program, "~/torch/utils/Lib/data.py"),
+            ("/opt/target/torch/nn/functional.py", Rank::Torch, "torch/nn/functional.py"),
             ("torch/overrides.py", Rank::Torch, "torch/overrides.py"),
         ] {
             assert_eq!(python_file(path), (rank, short.to_owned()));

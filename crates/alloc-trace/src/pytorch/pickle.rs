@@ -138,6 +138,8 @@ impl Pickle {
         match value {
             Value::Small(number) => Some(number.into()),
             Value::Number(index) => Some(self.numbers[index as usize]),
+            // Some tools quote every number.
+            Value::Text(_) => self.text(value).filter(|text| text.len() < 40)?.parse().ok(),
             _ => None,
         }
     }

@@ -128,7 +128,9 @@ impl<'a> Reader<'a> {
             history.reserved.at_end = history.reserved.at_end.saturating_add(total);
             history.waiting.at_end = history.waiting.at_end.saturating_add(waiting);
             let pool = segment.get("segment_pool_id").and_then(|id| self.pickle.list(id));
-            if pool.is_some_and(|id| id.iter().take(2).any(|&part| part != Value::Small(0))) {
+            if pool.is_some_and(|id| {
+                id.iter().take(2).any(|&part| self.pickle.number(part) != Some(0))
+            }) {
                 let pools = self.private.entry(device).or_default();
                 pools.add(start, total, taken);
                 history.in_graphs.at_end = pools.idle_at_end;

@@ -118,8 +118,14 @@ fn next_step(findings: &Findings<'_>) -> String {
             )
         }
         _ if let Some(leak) = leak(history) => format!(
-            "unless it is meant to grow, find what keeps the blocks from {}; another allocator will not help",
-            quoted(history.sites[leak.site].label)
+            "unless it is meant to grow, find what keeps the blocks from {}; another allocator will not help with that{}",
+            quoted(history.sites[leak.site].label),
+            saving
+                .map(|bytes| format!(
+                    ", though millpond ({SWITCH}) would save up to {}",
+                    Bytes(bytes - ours)
+                ))
+                .unwrap_or_default()
         ),
         Some(room) if need > room => format!(
             "another allocator will not help, as the job needs {} more than the {} that it can have; {less}",
