@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use millpond::cuda::Cuda;
+use millpond::cuda::{Cuda, Graph};
 use millpond::*;
 use millpond_cuda_test_driver::harness::{Session, start};
 
@@ -439,6 +439,29 @@ fn a_pool_pauses_between_imports_and_not_under_one() -> Outcome {
         assert_eq!(other.ask("holds 2")?, "true");
         other.end()
     })
+}
+
+#[test]
+fn an_import_that_is_dropped_during_a_capture_is_let_go_after_it() -> Outcome {
+    let _session = start();
+    let device = Cuda::open(0)?;
+    let (pool, stream) = (Pool::builder(&device).build()?, device.context().new_stream()?);
+    let export = filled(&pool, 4096, 1)?.export()?;
+    let import = || Storage::import(&device, export.handle(), DType::U8);
+    for _ in 0..3 {
+        let imported = import()?;
+        imported.mark_used(device.adopt_stream(&stream)?)?;
+        let drop_it = || -> Result<()> {
+            drop(imported);
+            Ok(())
+        };
+        // SAFETY: it makes no storage.
+        unsafe { Graph::capture(&pool, &stream, drop_it) }?;
+        assert_eq!(export.importers(), 1);
+    }
+    assert!(holds(&import()?, 1)?);
+    assert_eq!(export.importers(), 0);
+    Ok(())
 }
 
 #[test]

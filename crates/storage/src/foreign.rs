@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
-use millpond_alloc_core::internal::{contain, lock};
+use millpond_alloc_core::internal::lock;
 use millpond_alloc_core::{
     Allocator, Backend, Block, DType, Element, Error, ForeignBlock, MemoryKind, Owner, Region,
     Request, Result, Reuse, SIMD_ALIGN, Stats, Stream, ToAllocator, ToBackend,
@@ -14,6 +14,7 @@ use millpond_alloc_core::{
 use millpond_backend_cpu::Heap;
 
 use crate::Storage;
+use crate::deleting::{Dropped, Kept, delete_deferred};
 use crate::memory::{Memory, Origin};
 
 /// The device of host memory that came from no pool, and of copies made from it.
@@ -62,7 +63,8 @@ impl ForeignMemory {
     }
 
     /// Makes the storage its owner. The last handle's drop waits for the streams that used the
-    /// memory, then calls `deleter`. If they cannot be waited for, the memory leaks.
+    /// memory, then calls `deleter`. If one is recording, that is put off until the device's next
+    /// foreign storage is made or dropped. If a wait fails, the memory leaks.
     pub fn deleter(self, deleter: impl FnOnce() + Send + 'static) -> Self {
         Self { deleter: Some(Box::new(deleter)), ..self }
     }
@@ -151,6 +153,7 @@ impl Storage {
         };
         let kept =
             Mutex::new(Some(ManuallyDrop::new(Kept { _region: region, deleter, owner: value })));
+        delete_deferred(&backend);
         let keeper = Arc::new(Keeper { backend, home: OnceLock::new(), owner, kept });
         Self::over(Memory::new(keeper, block, origin), size, 0, DType::U8)
     }
@@ -174,13 +177,6 @@ pub(crate) struct Keeper {
     kept: Mutex<Option<ManuallyDrop<Kept>>>,
 }
 
-/// All that may free the memory: the deleter if run or merely dropped, and the native handle.
-struct Kept {
-    _region: Arc<Region>,
-    deleter: Option<Box<dyn FnOnce() + Send>>,
-    owner: Option<Box<dyn Any + Send>>,
-}
-
 impl Keeper {
     /// Lends out the value that owns the memory, if that is an `O`.
     pub(crate) fn with_owner<O: Any, R>(&self, use_it: impl FnOnce(&mut O) -> R) -> Option<R> {
@@ -202,17 +198,14 @@ unsafe impl Allocator for Keeper {
         if block.location().is_some() && block.token(self.owner).is_none() {
             return Err(ForeignBlock::new(block));
         }
-        let mut idle = true;
-        if block.size() != 0 {
-            for stream in block.other_streams().into_iter().chain([block.stream()]) {
-                let waited = self.backend.synchronize(stream);
-                idle &= matches!(waited, Ok(()) | Err(Error::DeviceLost(_)));
-            }
-        }
+        let streams = match block.size() {
+            0 => Vec::new(),
+            _ => block.other_streams().into_iter().chain([block.stream()]).collect(),
+        };
+        delete_deferred(&self.backend);
         let kept = lock(&self.kept).take();
-        if let Some(mut kept) = kept.filter(|_| idle).map(ManuallyDrop::into_inner) {
-            contain(|| kept.deleter.take().map_or((), |deleter| deleter()));
-            contain(|| drop(kept));
+        if let Some(kept) = kept {
+            Dropped { backend: self.backend.clone(), streams, kept }.delete();
         }
         Ok(())
     }

@@ -26,6 +26,7 @@ mod builder;
 #[cfg(feature = "conformance")]
 mod conformance;
 mod convert;
+mod deleting;
 mod descriptor;
 #[cfg(feature = "dlpack")]
 pub mod dlpack;

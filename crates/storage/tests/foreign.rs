@@ -2,10 +2,12 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, panic_any};
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 
 use millpond_alloc_core::null::Call;
-use millpond_alloc_core::{Backend, DType, Error, NullDevice, Region, Result};
+use millpond_alloc_core::{Backend, DType, Error, NullDevice, Region, Result, Stream};
 use millpond_storage::{Buffer, ForeignMemory, Storage};
 
 #[test]
@@ -108,5 +110,38 @@ fn memory_that_cannot_be_waited_for_keeps_its_native_handle_and_its_owner() -> R
         drop(catch_unwind(AssertUnwindSafe(|| drop(storage))));
         assert_eq!(Arc::strong_count(&alive), holders);
     }
+    Ok(())
+}
+
+#[test]
+fn memory_that_is_dropped_during_a_recording_is_deleted_after_it() -> Result<()> {
+    let recording = Arc::new(AtomicBool::new(false));
+    let (seen, alive) = (recording.clone(), Arc::new(()));
+    let device = NullDevice::builder().on_call(move |_| match seen.load(Relaxed) {
+        true => Err(Error::Recording(Stream::DEFAULT)),
+        false => Ok(()),
+    });
+    let device = device.build()?;
+    let wrap = || {
+        let (region, owner) = (Region::new(64, ()).with_address(4096), alive.clone());
+        let memory = ForeignMemory::region(&device, region).deleter(move || drop(owner));
+        // SAFETY: a null device touches no bytes.
+        unsafe { Storage::from_foreign(memory, DType::U8) }
+    };
+    let undeleted = || Arc::strong_count(&alive) - 1;
+    let drop_while_recording = |storage| {
+        recording.store(true, Relaxed);
+        drop(storage);
+        recording.store(false, Relaxed);
+    };
+
+    drop_while_recording(vec![wrap()?, wrap()?]);
+    assert_eq!(undeleted(), 2);
+    let next = wrap()?;
+    assert_eq!(undeleted(), 1);
+    drop_while_recording(vec![wrap()?]);
+    assert_eq!(undeleted(), 2);
+    drop(next);
+    assert_eq!(undeleted(), 0);
     Ok(())
 }
