@@ -40,38 +40,50 @@ def run_here(test):
     return 0
 
 
-def run_apart(test):
-    """Its exit status, and all that it printed."""
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        if (child := os.fork()) == 0:
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
-            status = run_here(test)
-            sys.stdout.flush()
-            os._exit(status)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        log.seek(0)
-        return status, log.read().strip()
+def run_apart(tests):
+    """Each test's title, its exit status, and all that it printed, as it ends."""
+    # On a GPU, tests would take each other's memory.
+    at_once = 1 if support.ON_GPU else 2
+    waiting, running = list(tests), {}
+    while waiting or running:
+        while waiting and len(running) < at_once:
+            title, test = waiting.pop(0)
+            log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+            if (child := os.fork()) == 0:
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+                status = run_here(test)
+                sys.stdout.flush()
+                os._exit(status)
+            running[child] = title, log
+        child, status = os.wait()
+        title, log = running.pop(child)
+        with log:
+            log.seek(0)
+            yield title, os.waitstatus_to_exitcode(status), log.read().strip()
+
+
+def chosen():
+    allocator = "millpond" if support.ON_MILLPOND else "native"
+    for file in sorted(Path(__file__).parent.glob("test_*.py")):
+        for name, test in vars(importlib.import_module(file.stem)).items():
+            title = f"{allocator}::{file.stem}::{name}"
+            if name.startswith("test_") and any(t in title for t in sys.argv[1:] or [""]):
+                yield title, test
 
 
 def main():
     where = "a GPU" if support.ON_GPU else "the test driver, not a GPU"
     print(f"PyTorch {torch.__version__} tests run on: {where}", file=sys.stderr, flush=True)
-    allocator = "millpond" if support.ON_MILLPOND else "native"
     passed = failed = skipped = 0
-    for file in sorted(Path(__file__).parent.glob("test_*.py")):
-        for name, test in vars(importlib.import_module(file.stem)).items():
-            title = f"{allocator}::{file.stem}::{name}"
-            if not name.startswith("test_") or not any(t in title for t in sys.argv[1:] or [""]):
-                continue
-            status, said = run_apart(test)
-            if status == 0:
-                passed, outcome = passed + 1, "ok"
-            elif status == SKIPPED:
-                skipped, outcome = skipped + 1, f"ignored, {said.splitlines()[-1]}"
-            else:
-                failed, outcome = failed + 1, f"FAILED\n{said}\nexit status {status}"
-            print(f"test {title} ... {outcome}", flush=True)
+    for title, status, said in run_apart(chosen()):
+        if status == 0:
+            passed, outcome = passed + 1, "ok"
+        elif status == SKIPPED:
+            skipped, outcome = skipped + 1, f"ignored, {said.splitlines()[-1]}"
+        else:
+            failed, outcome = failed + 1, f"FAILED\n{said}\nexit status {status}"
+        print(f"test {title} ... {outcome}", flush=True)
     verdict = "ok" if passed + skipped and not failed else "FAILED"
     print(f"test result: {verdict}. {passed} passed; {failed} failed; {skipped} ignored;")
     return verdict != "ok"
