@@ -95,20 +95,22 @@ fn main() -> Result<()> {
         chosen = vec!["footprints".into(), "model".into(), "loop".into()];
     }
     chosen.iter().try_for_each(|workload| match workload.as_str() {
-        "footprints" => compare_footprints(),
+        "footprints" => compare_footprints(rounds),
         _ => compare(workload, contenders, rounds),
     })
 }
 
-fn compare_footprints() -> Result<()> {
-    println!("\n| Program | glibc: peak resident, MiB | millpond | glibc: time, s | millpond |");
+fn compare_footprints(rounds: usize) -> Result<()> {
+    println!("\nfootprints: medians of {rounds} rounds, and the range of the times\n");
+    println!("| Program | glibc: peak resident, MiB | millpond | glibc: time, s | millpond |");
     println!("|---|--:|--:|--:|--:|");
     for (name, _) in footprints::ALL {
-        let ([their_time, .., theirs], expected) = untuned("glibc").run(name)?;
-        let ([time, .., ours], output) = untuned("millpond").run(name)?;
-        ensure!(output == expected, "{name} gave another output under millpond");
+        let both = take_turns(name, &[untuned("glibc"), untuned("millpond")], rounds)?;
+        let [theirs, ours] = [0, 1].map(|one| both[one].median[3]);
+        let [their_time, time] =
+            [0, 1].map(|one| format!("{:.2} ({})", both[one].median[0], both[one].range));
         let miss = if ours > theirs * 1.25 + 64.0 { ", a MISS" } else { "" };
-        println!("| {name} | {theirs:.0} | {ours:.0}{miss} | {their_time:.2} | {time:.2} |");
+        println!("| {name} | {theirs:.0} | {ours:.0}{miss} | {their_time} | {time} |");
     }
     Ok(())
 }
@@ -125,7 +127,13 @@ fn run_here(workload: &str) -> Result<()> {
     Ok(())
 }
 
-fn compare(workload: &str, contenders: &[Contender], rounds: usize) -> Result<()> {
+struct Summary {
+    median: Costs,
+    /// Of the time.
+    range: String,
+}
+
+fn take_turns(workload: &str, contenders: &[Contender], rounds: usize) -> Result<Vec<Summary>> {
     let mut runs = vec![Vec::new(); contenders.len()];
     let mut order: Vec<usize> = (0..contenders.len()).collect();
     let (mut random, mut first_output) = (fastrand::Rng::with_seed(1), None);
@@ -139,19 +147,26 @@ fn compare(workload: &str, contenders: &[Contender], rounds: usize) -> Result<()
         }
     }
 
-    println!("\n{workload}: medians of {rounds} rounds; all outputs are identical\n");
-    println!("| Allocator | Time, s | Range, s | CPU, s | Page faults | Peak resident, MiB |");
-    println!("|---|--:|--:|--:|--:|--:|");
-    let mut medians = Vec::new();
-    for (contender, runs) in contenders.iter().zip(&runs) {
+    let summarize = |runs: &Vec<Costs>| {
         let sorted: [Vec<f64>; 4] = std::array::from_fn(|cost| {
             let mut values: Vec<f64> = runs.iter().map(|costs| costs[cost]).collect();
             values.sort_by(f64::total_cmp);
             values
         });
         let median = sorted.each_ref().map(|all| all[(rounds - 1) / 2].midpoint(all[rounds / 2]));
+        Summary { median, range: format!("{:.2} to {:.2}", sorted[0][0], sorted[0][rounds - 1]) }
+    };
+    Ok(runs.iter().map(summarize).collect())
+}
+
+fn compare(workload: &str, contenders: &[Contender], rounds: usize) -> Result<()> {
+    let summaries = take_turns(workload, contenders, rounds)?;
+    println!("\n{workload}: medians of {rounds} rounds; all outputs are identical\n");
+    println!("| Allocator | Time, s | Range, s | CPU, s | Page faults | Peak resident, MiB |");
+    println!("|---|--:|--:|--:|--:|--:|");
+    let mut medians = Vec::new();
+    for (contender, Summary { median, range }) in contenders.iter().zip(summaries) {
         let ([time, cpu, faults, peak], name) = (median, contender.name());
-        let range = format!("{:.2} to {:.2}", sorted[0][0], sorted[0][rounds - 1]);
         println!("| {name} | {time:.3} | {range} | {cpu:.3} | {faults:.0} | {peak:.0} |");
         medians.push((contender, median));
     }
