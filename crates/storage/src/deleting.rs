@@ -5,10 +5,10 @@ use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 use millpond_alloc_core::internal::{contain, lock};
-use millpond_alloc_core::{Backend, Error, Region, Reuse, Stream};
+use millpond_alloc_core::{Backend, Block, Error, Region, Reuse};
 
 /// What was dropped while a stream of it was recording, and so could not be waited for.
-static DEFERRED: Mutex<Vec<Dropped>> = Mutex::new(Vec::new());
+static DEFERRED: Mutex<Vec<(Arc<dyn Backend>, Dropped)>> = Mutex::new(Vec::new());
 
 /// All that may free the memory: the deleter if run or merely dropped, and the native handle.
 pub(crate) struct Kept {
@@ -19,19 +19,22 @@ pub(crate) struct Kept {
 
 /// Foreign memory whose last handle is gone.
 pub(crate) struct Dropped {
-    pub(crate) backend: Arc<dyn Backend>,
-    pub(crate) streams: Vec<Stream>,
+    pub(crate) block: Block,
     /// Leaked if a wait fails or panics, since work may still touch it.
     pub(crate) kept: ManuallyDrop<Kept>,
 }
 
 impl Dropped {
-    pub(crate) fn delete(self) {
-        for &stream in &self.streams {
-            match self.backend.synchronize(stream) {
-                Ok(()) | Err(Error::DeviceLost(_)) => {}
-                Err(Error::Recording(_)) => return lock(&DEFERRED).push(self),
-                Err(_) => return,
+    pub(crate) fn delete(self, backend: &Arc<dyn Backend>) {
+        if self.block.size() != 0 {
+            for stream in self.block.other_streams().into_iter().chain([self.block.stream()]) {
+                match backend.synchronize(stream) {
+                    Ok(()) | Err(Error::DeviceLost(_)) => {}
+                    Err(Error::Recording(_)) => {
+                        return lock(&DEFERRED).push((backend.clone(), self));
+                    }
+                    Err(_) => return,
+                }
             }
         }
         let mut kept = ManuallyDrop::into_inner(self.kept);
@@ -48,6 +51,6 @@ pub(crate) fn delete_deferred(backend: &Arc<dyn Backend>) {
     }
     // A deleter may drop more, so none runs under the lock.
     let due: Vec<_> =
-        lock(&DEFERRED).extract_if(.., |dropped| Arc::ptr_eq(&dropped.backend, backend)).collect();
-    due.into_iter().for_each(Dropped::delete);
+        lock(&DEFERRED).extract_if(.., |(device, _)| Arc::ptr_eq(device, backend)).collect();
+    due.into_iter().for_each(|(_, dropped)| dropped.delete(backend));
 }

@@ -198,14 +198,10 @@ unsafe impl Allocator for Keeper {
         if block.location().is_some() && block.token(self.owner).is_none() {
             return Err(ForeignBlock::new(block));
         }
-        let streams = match block.size() {
-            0 => Vec::new(),
-            _ => block.other_streams().into_iter().chain([block.stream()]).collect(),
-        };
         delete_deferred(&self.backend);
         let kept = lock(&self.kept).take();
         if let Some(kept) = kept {
-            Dropped { backend: self.backend.clone(), streams, kept }.delete();
+            Dropped { block, kept }.delete(&self.backend);
         }
         Ok(())
     }
