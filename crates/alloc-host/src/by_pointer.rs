@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 use millpond_alloc_core::{AddressTable, Block, Error, Loan, MemoryKind, Request, Result, Reuse};
 use millpond_alloc_pool::Pool;
 
+use crate::gate;
 use crate::pages::Pages;
 
 /// From this size on a block is placed so that its pages can move, which wastes a few at most. One that
@@ -60,17 +61,26 @@ impl ByPointer {
         } else {
             self.pool.allocate(&request)
         }?;
+        // SAFETY: nobody else has the block yet, and it was promised zeros or nothing.
+        self.if_watched(&block, |pages| unsafe { pages.keep_or_discard(&block) });
         self.advise(&block, !is_zeroed);
         self.keep(block)
             .ok_or_else(|| Error::Unsupported("the block has no pointer of its own".into()))
     }
 
+    fn if_watched<R>(&self, block: &Block, call: impl FnOnce(&Pages) -> R) -> Option<R> {
+        let pages = self.pages().filter(|pages| pages.watches(block))?;
+        // The call takes locks of the whole process, which a `fork` must not find held.
+        let _inside = gate::enter();
+        Some(call(pages))
+    }
+
     fn advise(&self, block: &Block, is_filled_in_order: bool) {
-        self.pages().inspect(|pages| pages.advise_block(block, is_filled_in_order));
+        self.if_watched(block, |pages| pages.advise_block(block, is_filled_in_order));
     }
 
     fn forget(&self, block: &Block) -> bool {
-        self.pages().is_none_or(|pages| pages.forget_block(block))
+        self.if_watched(block, |pages| pages.forget_block(block)).unwrap_or(true)
     }
 
     /// Gives the block at `to` the first `len` bytes of that at `from`, and frees the latter. If it

@@ -29,6 +29,12 @@ mod elsewhere {
             true
         }
 
+        pub(crate) fn watches(&self, _: &Block) -> bool {
+            false
+        }
+
+        pub(crate) unsafe fn keep_or_discard(&self, _: &Block) {}
+
         pub(crate) unsafe fn copy_sparsely(from: *mut u8, to: *mut u8, len: usize) {
             // SAFETY: the caller's promise is passed on.
             unsafe { std::ptr::copy_nonoverlapping(from, to, len) }

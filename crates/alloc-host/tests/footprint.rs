@@ -1,7 +1,9 @@
 //! What the global pool keeps resident. Each test runs itself again, alone in a process.
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 
+use std::collections::VecDeque;
 use std::hint::black_box;
+use std::io::{self, Write};
 use std::process::Command;
 use std::{env, fs, thread};
 
@@ -53,6 +55,103 @@ fn untouched_capacity_costs_nothing() -> Result<()> {
         let _sparse = Vec::from_iter((0..2000).map(|_| holding(100, MIB)));
         assert!(HEAP.stats()?.live > 66 << 30 && large[0] == [1]);
         under("VmHWM", 48);
+        Ok(())
+    })
+}
+
+/// Whether the kernel has been asked for huge pages where `byte` lies.
+fn is_advised(byte: *const u8) -> bool {
+    let maps = fs::read_to_string("/proc/self/smaps").expect("this is Linux");
+    let has_it = |line: &str| {
+        let (first, end) = line.split(' ').next()?.split_once('-')?;
+        let [first, end] = [first, end].map(|hex| usize::from_str_radix(hex, 16).ok());
+        (first?..end?).contains(&byte.addr()).then_some(())
+    };
+    let mut lines = maps.lines().skip_while(|line| has_it(line).is_none());
+    lines.find(|line| line.starts_with("VmFlags:")).expect("it is mapped").contains(" hg")
+}
+
+#[test]
+fn blocks_get_huge_pages_from_their_start_only_while_they_are_filled() -> Result<()> {
+    let size = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+    if !size.is_ok_and(|size| size.trim() == (2 * MIB).to_string()) {
+        let name = "blocks_get_huge_pages_from_their_start_only_while_they_are_filled";
+        writeln!(io::stderr(), "SKIPPED {name}: this kernel has no huge pages of 2 MiB").unwrap();
+        return Ok(());
+    }
+    alone("true", || {
+        let filled = Vec::from_iter((0..8).map(|_| holding(32 * MIB, 32 * MIB)));
+        assert!(filled.iter().all(|one| is_advised(one.as_ptr())));
+        let untouched = Vec::from_iter((0..8).map(|_| holding(1, 32 * MIB)));
+        assert_eq!(untouched.iter().filter(|one| is_advised(one.as_ptr())).count(), 4);
+        assert!(untouched.iter().all(|one| is_advised(one.as_ptr().wrapping_add(8 * MIB))));
+        Ok(())
+    })
+}
+
+#[test]
+fn untouched_capacity_costs_nothing_as_it_comes_and_goes_among_filled_blocks() -> Result<()> {
+    alone("true", || {
+        let mut untouched = VecDeque::new();
+        for round in 0..160 {
+            drop(holding(12 * MIB, 12 * MIB));
+            untouched.push_back(holding(1, (32 + round * 37 % 200) * MIB));
+            if untouched.len() > 64 {
+                untouched.pop_front();
+            }
+        }
+        under("VmRSS", 96);
+        Ok(())
+    })
+}
+
+#[test]
+fn blocks_that_are_never_written_do_not_pile_up_the_pages_of_temporaries() -> Result<()> {
+    alone("true", || {
+        let mut kept = Vec::new();
+        for round in 0..12 {
+            // Others come between the one that needs new pages and the one that is kept.
+            (0..3).for_each(|_| drop(holding(32 * MIB, 32 * MIB)));
+            let zeros = || (0, black_box(vec![0; 32 * MIB]));
+            kept.push(if round % 2 == 0 { zeros() } else { (1, holding(4096, 32 * MIB)) });
+        }
+        under("VmHWM", 2 * 32 + 32);
+        let is_right = |(byte, one): &(u8, Vec<u8>)| one.chunks(4096).all(|it| it == [*byte; 4096]);
+        assert!(kept.iter().all(is_right));
+        Ok(())
+    })
+}
+
+/// How many of so many temporaries get pages that are already resident.
+fn reusing(count: usize) -> usize {
+    let one = |_: &usize| {
+        let before = mib("VmRSS");
+        let mut temporary = holding(0, 16 * MIB);
+        let kept_them = mib("VmRSS") + 4 > before;
+        (0..4096).for_each(|_| temporary.extend_from_slice(&[1; 4096]));
+        black_box(temporary);
+        kept_them
+    };
+    (0..count).filter(one).count()
+}
+
+#[test]
+fn temporaries_reuse_pages_again_after_a_block_that_is_never_written() -> Result<()> {
+    alone("true", || {
+        assert_eq!(reusing(8), 8);
+        let mut kept = Vec::new();
+        // It takes longer each time, so that such blocks cannot add up however rare they are.
+        for wary in [16, 64] {
+            kept.push(holding(1, 16 * MIB));
+            // The first has no old pages to lose.
+            assert_eq!(reusing(wary - 1), 1);
+            assert_eq!(reusing(8), 8);
+        }
+        // One that is written late is no reason to be wary after that.
+        let mut late = holding(1, 16 * MIB);
+        assert_eq!(reusing(4), 1);
+        late.resize(16 * MIB, 2);
+        assert_eq!(reusing(8), 8);
         Ok(())
     })
 }

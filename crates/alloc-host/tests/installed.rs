@@ -59,7 +59,7 @@ fn child_can_allocate() -> bool {
         if child == 0 {
             // A child that inherited a held lock would wait for ever.
             libc::alarm(20);
-            drop(black_box(vec![1u8; 100_000]));
+            drop(black_box((vec![1u8; 100_000], Vec::<u8>::with_capacity(16 << 20))));
             libc::_exit(i32::from(HEAP.trim().is_err()));
         }
         let mut status = -1;
@@ -79,8 +79,15 @@ fn a_child_can_allocate_whatever_other_threads_were_doing_at_the_fork() {
                 }
             });
         }
+        scope.spawn(|| {
+            let clone = HEAP.with_pool(Pool::clone).and_then(millpond_alloc_host::InPool::new);
+            let clone = clone.expect("the pool is on");
+            while !done.load(Relaxed) {
+                black_box(allocator_api2::vec::Vec::<u8, _>::with_capacity_in(16 << 20, &clone));
+            }
+        });
         let from_inside = scope.spawn(|| HEAP.with_pool(|_| child_can_allocate()));
-        let all_well = (0..30).all(|_| child_can_allocate());
+        let all_well = (0..500).all(|_| child_can_allocate());
         done.store(true, Relaxed);
         assert!(all_well);
         assert!(matches!(from_inside.join(), Ok(Ok(true))));

@@ -10,12 +10,14 @@ const GIB: usize = 1 << 30;
 
 pub type Program = fn() -> Result<Vec<f32>>;
 
-pub const ALL: [(&str, Program); 5] = [
+pub const ALL: [(&str, Program); 7] = [
     ("untouched", untouched),
     ("capped", capped),
     ("pushed", pushed),
     ("shrunk", shrunk),
     ("sparse", sparse),
+    ("after small temporaries", || after_temporaries(12 * MIB)),
+    ("after equal temporaries", || after_temporaries(64 * MIB)),
 ];
 
 fn holding(bytes: usize, capacity: usize) -> Vec<u8> {
@@ -68,4 +70,13 @@ fn shrunk() -> Result<Vec<f32>> {
 
 fn sparse() -> Result<Vec<f32>> {
     Ok(sums(&Vec::from_iter((0..2000).map(|_| holding(100, MIB)))))
+}
+
+/// Each buffer that is kept can take over the pages of the temporary before it.
+fn after_temporaries(size: usize) -> Result<Vec<f32>> {
+    let one = |_| {
+        drop(holding(size, size));
+        holding(100, 64 * MIB)
+    };
+    Ok(sums(&Vec::from_iter((0..24).map(one))))
 }

@@ -1,7 +1,7 @@
 //! What a heap needs, whose blocks may be mostly untouched: huge pages only where the bytes will be,
 //! and zeroing and moving that make no page resident.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ptr;
 use std::sync::Mutex;
 
@@ -10,7 +10,7 @@ use millpond_alloc_core::{Block, Location, Result};
 
 use super::os::{self, Pointer};
 use super::range::Range;
-use super::{Mapped, PAGE, clear};
+use super::{Mapped, PAGE, clear, reuse};
 
 /// A block is filled from its start, as far as anyone knows. One that has come this far wastes
 /// at most a quarter of that on its last huge page.
@@ -19,20 +19,43 @@ const SMALL_PAGES: usize = 4 * PAGE;
 /// Each block with huge pages divides a mapping, of which a process has few.
 const MOST_ADVISED: usize = 4096;
 
-/// By address, whether each block that is large enough for huge pages is filled in order.
-static LARGE_BLOCKS: Mutex<BTreeMap<usize, bool>> = Mutex::new(BTreeMap::new());
+/// Most large blocks are filled, so a few at a time get huge pages from their start. Each that is
+/// not filled wastes one huge page. That outlasts the block, so it counts until another fills it.
+const MOST_GUESSES: usize = 4;
+
+/// The blocks that are large enough for huge pages, by their first one past [`SMALL_PAGES`].
+struct LargeBlocks {
+    is_filled_in_order: BTreeMap<usize, bool>,
+    /// Those that got huge pages from their start, and are not known to have been filled.
+    guesses: BTreeSet<usize>,
+}
+
+impl LargeBlocks {
+    fn drop_right_guesses(&mut self) {
+        // The middle of a page, since another block may once have started at its edge.
+        self.guesses.retain(|&part| !os::is_resident(part + PAGE / 2));
+    }
+}
+
+static LARGE_BLOCKS: Mutex<LargeBlocks> =
+    Mutex::new(LargeBlocks { is_filled_in_order: BTreeMap::new(), guesses: BTreeSet::new() });
 
 static ZEROS: [u8; 4096] = [0; 4096];
 
 /// The bytes of a block, if they are private pages of a range.
-fn bytes_of(block: &Block) -> Option<(Pointer, usize)> {
+pub(super) fn bytes_of(block: &Block) -> Option<(Pointer, usize)> {
     // SAFETY: a live block's region is not released.
     let at = block.location().filter(|at| unsafe { Range::of(at.region) }.is_some())?;
     Some((at.host()?, block.size() as usize))
 }
 
 /// The whole units of a block from `skip` on, as an offset and a length.
-fn whole(start: Pointer, skip: usize, len: usize, unit: usize) -> Option<(usize, usize)> {
+pub(super) fn whole(
+    start: Pointer,
+    skip: usize,
+    len: usize,
+    unit: usize,
+) -> Option<(usize, usize)> {
     let first = (start.addr().get() + skip).next_multiple_of(unit) - start.addr().get();
     Some((first, len.checked_sub(first)? / unit * unit)).filter(|&(_, len)| len > 0)
 }
@@ -52,30 +75,44 @@ impl Mapped {
         os::address_limit()
     }
 
-    /// The part of a block that may have huge pages.
-    fn huge_part(&self, block: &Block) -> Option<(Pointer, usize)> {
-        let (start, len) = bytes_of(block).filter(|_| self.is_lazy && self.huge)?;
+    /// Whether a block is a large one of a heap. No other is advised, forgotten, kept or discarded.
+    pub fn watches(&self, block: &Block) -> bool {
+        self.is_lazy && block.size() >= SMALL_PAGES as u64
+    }
+
+    /// The whole huge pages of a block from `skip` on.
+    fn huge_part(&self, block: &Block, skip: usize) -> Option<(Pointer, usize)> {
+        let (start, len) = bytes_of(block).filter(|_| self.huge)?;
         // SAFETY: it lies in the block.
-        whole(start, SMALL_PAGES, len, PAGE)
-            .map(|(offset, len)| (unsafe { start.add(offset) }, len))
+        whole(start, skip, len, PAGE).map(|(offset, len)| (unsafe { start.add(offset) }, len))
     }
 
     /// Notes a new block. One that was asked for zeroed may be touched anywhere, and not in order.
     pub fn advise_block(&self, block: &Block, is_filled_in_order: bool) {
-        let Some((start, len)) = self.huge_part(block) else { return };
-        let mut all = lock(&LARGE_BLOCKS);
-        all.insert(start.addr().get(), is_filled_in_order);
-        if is_filled_in_order && all.len() <= MOST_ADVISED {
-            os::advise(start, len, true);
+        let Some((part, _)) = self.huge_part(block, SMALL_PAGES) else { return };
+        let (part, mut all) = (part.addr().get(), lock(&LARGE_BLOCKS));
+        all.is_filled_in_order.insert(part, is_filled_in_order);
+        if !is_filled_in_order || all.is_filled_in_order.len() > MOST_ADVISED {
+            return;
         }
+        all.drop_right_guesses();
+        if all.guesses.len() < MOST_GUESSES {
+            all.guesses.insert(part);
+        }
+        let skip = if all.guesses.contains(&part) { 0 } else { SMALL_PAGES };
+        self.huge_part(block, skip).inspect(|&(start, len)| os::advise(start, len, true));
     }
 
     /// Undoes that, before a free or a resize. Returns what it was told, or `true` for a small block.
     pub fn forget_block(&self, block: &Block) -> bool {
-        let Some((start, len)) = self.huge_part(block) else { return true };
+        reuse::forget(block);
+        let Some((part, _)) = self.huge_part(block, SMALL_PAGES) else { return true };
         // Those that it has touched stay huge.
-        os::advise(start, len, false);
-        lock(&LARGE_BLOCKS).remove(&start.addr().get()).unwrap_or(true)
+        self.huge_part(block, 0).inspect(|&(start, len)| os::advise(start, len, false));
+        let mut all = lock(&LARGE_BLOCKS);
+        // While the pages that tell are still in place.
+        all.drop_right_guesses();
+        all.is_filled_in_order.remove(&part.addr().get()).unwrap_or(true)
     }
 
     /// Copies, but writes no zeros over zeros, so untouched pages stay so.

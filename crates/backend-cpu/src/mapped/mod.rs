@@ -3,6 +3,7 @@
 mod heap;
 mod os;
 mod range;
+mod reuse;
 mod shared;
 
 use std::sync::Arc;

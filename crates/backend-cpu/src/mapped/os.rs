@@ -92,6 +92,24 @@ pub(super) fn residence(start: Pointer, states: &mut [u8]) {
     }
 }
 
+/// Whether the page that starts at `address` is known to be resident. It need not be mapped.
+pub(super) fn is_resident(address: usize) -> bool {
+    let mut state = 0;
+    // SAFETY: the call reads none of the page, and writes only `state`.
+    unsafe { libc::mincore(ptr::without_provenance_mut(address), 1, &mut state) };
+    state & 1 == 1
+}
+
+/// Reads bytes that another thread may be writing, which only the kernel can do with no data race.
+pub(super) fn peek<const N: usize>(address: usize) -> Option<[u8; N]> {
+    let mut bytes = [0; N];
+    let to = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: N };
+    let from = libc::iovec { iov_base: ptr::without_provenance_mut(address), iov_len: N };
+    // SAFETY: the call writes only `bytes`, and fails if nothing is mapped at the address.
+    let read = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
+    (read == N as isize).then_some(bytes)
+}
+
 /// The cap that `ulimit -v` sets.
 pub(super) fn address_limit() -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
@@ -125,13 +143,19 @@ pub(super) fn trim_c_heap() {
 /// # Safety
 /// The bytes came from [`map`], and nobody needs what they hold.
 pub(super) unsafe fn discard(start: Pointer, len: usize) -> io::Result<()> {
-    let start = start.as_ptr().cast();
     // SAFETY: the caller's promise. The kernel keeps locked pages, so they are unlocked first.
     let done = unsafe {
-        let discard = || libc::madvise(start, len, libc::MADV_DONTNEED) == 0;
-        discard() || (libc::munlock(start, len) == 0 && discard())
+        let discard = || discard_unless_locked(start, len);
+        discard() || (libc::munlock(start.as_ptr().cast(), len) == 0 && discard())
     };
     if done { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// # Safety
+/// As for [`discard`].
+pub(super) unsafe fn discard_unless_locked(start: Pointer, len: usize) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { libc::madvise(start.as_ptr().cast(), len, libc::MADV_DONTNEED) == 0 }
 }
 
 /// Leaves zeros mapped at the source of a move. Linux before 5.7 refuses it.
