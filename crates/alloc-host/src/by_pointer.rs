@@ -62,7 +62,7 @@ impl ByPointer {
             self.pool.allocate(&request)
         }?;
         // SAFETY: nobody else has the block yet, and it was promised zeros or nothing.
-        self.if_watched(&block, |pages| unsafe { pages.keep_or_discard(&block) });
+        self.if_watched(&block, |pages| unsafe { pages.keep_or_discard(&block, 0) });
         self.advise(&block, !is_zeroed);
         self.keep(block)
             .ok_or_else(|| Error::Unsupported("the block has no pointer of its own".into()))
@@ -149,12 +149,14 @@ impl ByPointer {
     /// Blocks cannot shrink, so one suits a smaller size only if at most a quarter would go unused.
     pub(crate) fn resize(&self, pointer: *mut u8, size: usize) -> Option<bool> {
         let (mut block, size) = (self.blocks.remove(pointer.addr() as u64)?, size as u64);
-        let is_filled_in_order = self.forget(&block);
+        let (is_filled_in_order, had) = (self.forget(&block), block.size() as usize);
         // Growing may run the user's out-of-memory handler, and the block must outlast its panic.
         let suits = catch_unwind(AssertUnwindSafe(|| match block.size().checked_sub(size) {
             Some(unused) => unused <= block.size() / 4,
             None => self.pool.grow(&mut block, size).is_ok(),
         }));
+        // SAFETY: its owner is in this call, and is promised nothing of the bytes that it gained.
+        self.if_watched(&block, |pages| unsafe { pages.keep_or_discard(&block, had) });
         self.advise(&block, is_filled_in_order);
         // Cannot be refused: the block is still live, so no other has taken its address.
         let _ = self.blocks.insert(block);
@@ -175,6 +177,7 @@ impl ByPointer {
 
     fn give_back(&self, block: Block) {
         self.forget(&block);
+        self.if_watched(&block, |pages| pages.unmark(&block));
         // Only another allocator's block is refused, and these all came from this one.
         let _ = self.pool.deallocate(block);
     }

@@ -33,7 +33,9 @@ mod elsewhere {
             false
         }
 
-        pub(crate) unsafe fn keep_or_discard(&self, _: &Block) {}
+        pub(crate) unsafe fn keep_or_discard(&self, _: &Block, _: usize) {}
+
+        pub(crate) fn unmark(&self, _: &Block) {}
 
         pub(crate) unsafe fn copy_sparsely(from: *mut u8, to: *mut u8, len: usize) {
             // SAFETY: the caller's promise is passed on.

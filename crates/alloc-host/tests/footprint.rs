@@ -80,8 +80,8 @@ fn blocks_get_huge_pages_from_their_start_only_while_they_are_filled() -> Result
         return Ok(());
     }
     alone("true", || {
-        let filled = Vec::from_iter((0..8).map(|_| holding(32 * MIB, 32 * MIB)));
-        assert!(filled.iter().all(|one| is_advised(one.as_ptr())));
+        let full = Vec::from_iter((0..8).map(|_| filled(32 * MIB, 32 * MIB)));
+        assert!(full.iter().all(|one| is_advised(one.as_ptr())));
         let untouched = Vec::from_iter((0..8).map(|_| holding(1, 32 * MIB)));
         assert_eq!(untouched.iter().filter(|one| is_advised(one.as_ptr())).count(), 4);
         assert!(untouched.iter().all(|one| is_advised(one.as_ptr().wrapping_add(8 * MIB))));
@@ -93,8 +93,8 @@ fn blocks_get_huge_pages_from_their_start_only_while_they_are_filled() -> Result
 fn untouched_capacity_costs_nothing_as_it_comes_and_goes_among_filled_blocks() -> Result<()> {
     alone("true", || {
         let mut untouched = VecDeque::new();
-        for round in 0..160 {
-            drop(holding(12 * MIB, 12 * MIB));
+        for round in 0..400 {
+            filled(12 * MIB, 12 * MIB);
             untouched.push_back(holding(1, (32 + round * 37 % 200) * MIB));
             if untouched.len() > 64 {
                 untouched.pop_front();
@@ -105,32 +105,68 @@ fn untouched_capacity_costs_nothing_as_it_comes_and_goes_among_filled_blocks() -
     })
 }
 
-#[test]
-fn blocks_that_are_never_written_do_not_pile_up_the_pages_of_temporaries() -> Result<()> {
-    alone("true", || {
-        let mut kept = Vec::new();
-        for round in 0..12 {
-            // Others come between the one that needs new pages and the one that is kept.
-            (0..3).for_each(|_| drop(holding(32 * MIB, 32 * MIB)));
-            let zeros = || (0, black_box(vec![0; 32 * MIB]));
-            kept.push(if round % 2 == 0 { zeros() } else { (1, holding(4096, 32 * MIB)) });
-        }
-        under("VmHWM", 2 * 32 + 32);
-        let is_right = |(byte, one): &(u8, Vec<u8>)| one.chunks(4096).all(|it| it == [*byte; 4096]);
-        assert!(kept.iter().all(is_right));
-        Ok(())
-    })
+/// It grows if `bytes` are more than `capacity`.
+fn filled(bytes: usize, capacity: usize) -> Vec<u8> {
+    let mut buffer = Vec::with_capacity(capacity);
+    (0..bytes / 4096).for_each(|_| buffer.extend_from_slice(&[1; 4096]));
+    black_box(buffer)
 }
 
-/// How many of so many temporaries get pages that are already resident.
-fn reusing(count: usize) -> usize {
+/// Keeps a block after each use of 48 MiB. Only the first may hold on to those pages.
+fn do_not_pile_up(temporaries: fn(), keep: fn() -> Vec<u8>) -> Result<()> {
+    let kept = Vec::from_iter((0..12).map(|_| (temporaries(), keep()).1));
+    under("VmHWM", 3 * 48);
+    assert!(kept.iter().all(|one| one.chunks(4096).all(|chunk| chunk == [one[0]; 4096])));
+    Ok(())
+}
+
+fn temporary() {
+    filled(48 * MIB, 48 * MIB);
+}
+
+#[test]
+fn old_pages_do_not_pile_up_under_empty_blocks() -> Result<()> {
+    alone("true", || do_not_pile_up(|| (0..3).for_each(|_| temporary()), || filled(4096, 48 * MIB)))
+}
+
+#[test]
+fn old_pages_do_not_pile_up_under_zeros() -> Result<()> {
+    alone("true", || do_not_pile_up(temporary, || black_box(vec![0; 48 * MIB])))
+}
+
+#[test]
+fn old_pages_do_not_pile_up_under_a_short_head() -> Result<()> {
+    alone("true", || do_not_pile_up(temporary, || filled(2 * MIB, 512 * MIB)))
+}
+
+#[test]
+fn old_pages_do_not_pile_up_under_what_a_block_gains() -> Result<()> {
+    fn grown() -> Vec<u8> {
+        let mut buffer = filled(MIB / 4, MIB / 4);
+        buffer.reserve(48 * MIB);
+        black_box(buffer)
+    }
+    alone("true", || do_not_pile_up(temporary, grown))
+}
+
+#[test]
+fn old_pages_do_not_pile_up_from_small_or_growing_temporaries() -> Result<()> {
+    fn temporaries() {
+        drop(Vec::from_iter((0..12).map(|_| filled(4 * MIB, 4 * MIB))));
+        filled(32 * MIB, 0);
+    }
+    alone("true", || do_not_pile_up(temporaries, || filled(4096, 40 * MIB)))
+}
+
+/// How many of so many temporaries, each with room to spare, lose the pages of the one before.
+fn losing(count: usize) -> usize {
     let one = |_: &usize| {
         let before = mib("VmRSS");
-        let mut temporary = holding(0, 16 * MIB);
-        let kept_them = mib("VmRSS") + 4 > before;
+        let mut temporary = filled(0, 20 * MIB);
+        let has_lost = mib("VmRSS") + 4 < before;
         (0..4096).for_each(|_| temporary.extend_from_slice(&[1; 4096]));
         black_box(temporary);
-        kept_them
+        has_lost
     };
     (0..count).filter(one).count()
 }
@@ -138,20 +174,44 @@ fn reusing(count: usize) -> usize {
 #[test]
 fn temporaries_reuse_pages_again_after_a_block_that_is_never_written() -> Result<()> {
     alone("true", || {
-        assert_eq!(reusing(8), 8);
+        assert_eq!(losing(8), 0);
         let mut kept = Vec::new();
-        // It takes longer each time, so that such blocks cannot add up however rare they are.
+        // It takes longer each time, so that rare blocks of the kind add up very slowly.
         for wary in [16, 64] {
-            kept.push(holding(1, 16 * MIB));
-            // The first has no old pages to lose.
-            assert_eq!(reusing(wary - 1), 1);
-            assert_eq!(reusing(8), 8);
+            kept.push(filled(0, 20 * MIB));
+            assert_eq!(losing(wary), wary - 1);
+            assert_eq!(losing(8), 0);
         }
-        // One that is written late is no reason to be wary after that.
-        let mut late = holding(1, 16 * MIB);
-        assert_eq!(reusing(4), 1);
-        late.resize(16 * MIB, 2);
-        assert_eq!(reusing(8), 8);
+        // Once it has been written or freed, it is no reason to be wary.
+        let mut late = filled(0, 20 * MIB);
+        assert_eq!(losing(4), 3);
+        (0..4096).for_each(|_| late.extend_from_slice(&[2; 4096]));
+        assert_eq!(losing(8), 0);
+        let (small, large) = (filled(0, 10 * MIB), filled(0, 64 * MIB));
+        assert_eq!(losing(4), 3);
+        drop((small, large));
+        assert_eq!(losing(8), 0);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_block_that_loses_its_old_pages_spares_its_neighbours_and_its_own_bytes() -> Result<()> {
+    alone("true", || {
+        filled(16 * MIB, 16 * MIB);
+        let _unwritten = filled(0, 16 * MIB);
+        let odd = 5 * MIB + 4096;
+        let [mut left, middle, right] = [odd, 3 * odd, odd].map(|size| filled(size, size));
+        let (place, home) = (middle.as_ptr(), left.as_ptr());
+        drop(middle);
+        let before = mib("VmRSS");
+        let mut middle = filled(0, 3 * odd);
+        assert!(middle.as_ptr() == place && mib("VmRSS") + 8 < before);
+        middle.resize(3 * odd, 2);
+        drop(black_box(middle));
+        left.reserve_exact(3 * odd);
+        assert!(left.as_ptr() == home && mib("VmRSS") + 8 < before);
+        assert!([left, right].iter().all(|one| one.chunks(4096).all(|it| it == [1; 4096])));
         Ok(())
     })
 }

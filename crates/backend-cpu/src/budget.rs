@@ -40,8 +40,12 @@ impl Budget {
         self.used.fetch_sub(amount, Relaxed);
     }
 
+    pub(crate) fn used(&self) -> u64 {
+        self.used.load(Relaxed)
+    }
+
     /// What is left, unless the total is unknown.
     pub(crate) fn left(&self, total: u64) -> Option<u64> {
-        (total != u64::MAX).then(|| total.saturating_sub(self.used.load(Relaxed)))
+        (total != u64::MAX).then(|| total.saturating_sub(self.used()))
     }
 }

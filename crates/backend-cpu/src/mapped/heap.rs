@@ -10,7 +10,7 @@ use millpond_alloc_core::{Block, Location, Result};
 
 use super::os::{self, Pointer};
 use super::range::Range;
-use super::{Mapped, PAGE, clear, reuse};
+use super::{Mapped, PAGE, clear};
 
 /// A block is filled from its start, as far as anyone knows. One that has come this far wastes
 /// at most a quarter of that on its last huge page.
@@ -75,7 +75,7 @@ impl Mapped {
         os::address_limit()
     }
 
-    /// Whether a block is a large one of a heap. No other is advised, forgotten, kept or discarded.
+    /// Whether a block is a large one of a heap. No other is advised or marked.
     pub fn watches(&self, block: &Block) -> bool {
         self.is_lazy && block.size() >= SMALL_PAGES as u64
     }
@@ -105,7 +105,6 @@ impl Mapped {
 
     /// Undoes that, before a free or a resize. Returns what it was told, or `true` for a small block.
     pub fn forget_block(&self, block: &Block) -> bool {
-        reuse::forget(block);
         let Some((part, _)) = self.huge_part(block, SMALL_PAGES) else { return true };
         // Those that it has touched stay huge.
         self.huge_part(block, 0).inspect(|&(start, len)| os::advise(start, len, false));

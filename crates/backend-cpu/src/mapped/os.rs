@@ -1,5 +1,5 @@
 //! Every call that the Linux back end makes to the system. Nothing here uses Rust's heap, except
-//! [`setting`], which is for start-up.
+//! [`setting`], which is for start-up, and [`resident_bytes`].
 
 use std::ptr::{self, NonNull};
 use std::{fs, io};
@@ -9,6 +9,13 @@ pub(super) type Pointer = NonNull<u8>;
 /// A number from `/proc` or `/sys`.
 pub(super) fn setting(path: &str) -> Option<u64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// The process's resident bytes, less those of files and shared memory.
+pub(super) fn resident_bytes() -> Option<u64> {
+    let sizes = fs::read_to_string("/proc/self/statm").ok()?;
+    let mut pages = sizes.split(' ').skip(1).map(|pages| pages.parse::<u64>().ok());
+    Some(pages.next()??.saturating_sub(pages.next()??) * base_page() as u64)
 }
 
 /// The kernel's own, small, page size.

@@ -1,12 +1,13 @@
 //! Whether a heap's large block keeps the resident pages that earlier blocks left under it.
 //!
 //! They save it page faults, but if it never writes them it holds them for its whole life. That does
-//! harm only once other blocks fault in new pages, so that is when we look.
+//! harm only while the process grows, so that is when we look.
 //!
-//! `MADV_FREE` would let the kernel decide, but many x86 kernels from before September 2026 lose what
-//! is then written to a huge page, if `mprotect` or NUMA balancing comes between.
+//! `MADV_FREE` would let the kernel decide, but an x86 kernel that lacks the 2026 fix to `pmd_modify`
+//! can lose what is then written to a huge page, if `mprotect` or NUMA balancing comes between.
 
 use std::collections::BTreeMap;
+use std::iter;
 use std::sync::Mutex;
 
 use millpond_alloc_core::Block;
@@ -15,8 +16,8 @@ use millpond_alloc_core::internal::lock;
 use super::heap::{bytes_of, whole};
 use super::{Mapped, PAGE, os};
 
-/// How many of a block's pages are asked whether they are resident.
-const SAMPLES: usize = 8;
+/// A smaller rise above a peak is not growth, or a log that fills slowly would keep us wary.
+const GROWTH: u64 = 4 * PAGE as u64;
 
 /// A few bytes of a block as it got them, by which to tell whether it has been written.
 struct Mark {
@@ -39,17 +40,21 @@ struct Reuse {
     marks: BTreeMap<usize, Mark>,
     /// How many more blocks lose their old pages, unless those in `marks` are written or freed first.
     wary_for: u64,
-    /// Where that count starts when a block needs new pages.
+    /// Where that count starts when the process grows.
     patience: u64,
+    /// Of the process's resident bytes, and of the heap's reserved ones, which may be untouched.
+    peaks: [u64; 2],
 }
 
 static REUSE: Mutex<Reuse> =
-    Mutex::new(Reuse { marks: BTreeMap::new(), wary_for: 0, patience: 16 });
+    Mutex::new(Reuse { marks: BTreeMap::new(), wary_for: 0, patience: 16, peaks: [0; 2] });
 
 impl Reuse {
-    fn allows(&mut self, needs_new_pages: bool) -> bool {
-        if needs_new_pages {
-            self.wary_for = self.patience;
+    fn allows(&mut self, sizes: [u64; 2]) -> bool {
+        for (peak, size) in iter::zip(&mut self.peaks, sizes) {
+            if size >= *peak + GROWTH {
+                (*peak, self.wary_for) = (size, self.patience);
+            }
         }
         if self.wary_for == 0 {
             return true;
@@ -65,32 +70,42 @@ impl Reuse {
     }
 }
 
+/// A resident page about halfway through those that `len` bytes at `first` have.
+fn old_page(first: usize, len: usize) -> Option<usize> {
+    // Old pages lie at the start, however much capacity follows them.
+    let pages = iter::successors(Some(0), |page| Some(page + 1 + page / 4));
+    let offsets = pages.map(|page| page * PAGE + PAGE / 2).take_while(|&at| at < len);
+    let old = Vec::from_iter(offsets.filter(|at| os::is_resident(first + at)));
+    let half = old.last()? / 2;
+    old.into_iter().find(|&at| at >= half).map(|at| first + at)
+}
+
 #[doc(hidden)]
 impl Mapped {
-    /// Lets a new block keep the old pages under it, or gives them to the system.
+    /// Lets a block keep the old pages under its new bytes, which begin at `offset`, or gives them
+    /// to the system.
     ///
     /// # Safety
-    /// The block is the caller's alone, and zeros will do in place of its bytes.
-    pub unsafe fn keep_or_discard(&self, block: &Block) {
+    /// The block is the caller's alone, and zeros will do in place of those bytes.
+    pub unsafe fn keep_or_discard(&self, block: &Block, offset: usize) {
         let Some((start, len)) = bytes_of(block) else { return };
-        let Some((offset, len)) = whole(start, 0, len, PAGE) else { return };
-        let (first, last) = (start.addr().get() + offset + PAGE / 2, len / PAGE - 1);
-        let samples = (0..SAMPLES).map(|at| first + last * at / (SAMPLES - 1) * PAGE);
-        let old = Vec::from_iter(samples.filter(|&at| os::is_resident(at)));
+        let Some((offset, len)) = whole(start, offset, len, PAGE) else { return };
+        let old = old_page(start.addr().get() + offset, len);
+        let sizes = [os::resident_bytes().unwrap_or(0), self.budget.used()];
         let mut reuse = lock(&REUSE);
-        if reuse.allows(old.len() < SAMPLES)
-            && let Some(&middle) = old.get(old.len() / 2)
+        if reuse.allows(sizes)
+            && let Some(old) = old
         {
-            reuse.marks.extend(Mark::at(middle).map(|mark| (start.addr().get(), mark)));
+            reuse.marks.extend(Mark::at(old).map(|mark| (start.addr().get(), mark)));
         } else {
             drop(reuse);
             // SAFETY: the caller's promise. If the kernel keeps them, no harm is done.
             unsafe { os::discard_unless_locked(start.add(offset), len) };
         }
     }
-}
 
-/// Stops watching a block that is about to be freed or resized.
-pub(super) fn forget(block: &Block) {
-    bytes_of(block).inspect(|(start, _)| _ = lock(&REUSE).marks.remove(&start.addr().get()));
+    /// Stops watching a block that is about to be freed.
+    pub fn unmark(&self, block: &Block) {
+        bytes_of(block).inspect(|(start, _)| _ = lock(&REUSE).marks.remove(&start.addr().get()));
+    }
 }
