@@ -427,10 +427,7 @@ mod tests {
             backend.map(range.at(4 * page), Handle::new(0, page))?;
             start.add(4 * PAGE).write(7);
             backend.release(range);
-            let is_resident = |index| {
-                let (at, mut state) = (start.as_ptr().wrapping_add(index * PAGE), 0);
-                libc::mincore(at.cast(), 1, &mut state) == 0 && state & 1 == 1
-            };
+            let is_resident = |index| os::is_resident(start.addr().get() + index * PAGE);
             assert_eq!([1, 3, 4].map(is_resident), [false, true, false]);
             assert_eq!(start.add(3 * PAGE).read(), 9);
             os::unmap(start.add(3 * PAGE), PAGE);

@@ -127,13 +127,11 @@ pub(super) fn address_limit() -> Option<u64> {
 
 /// Whether new mappings are made resident at once, as after `mlockall`.
 pub(super) fn locks_new_mappings() -> bool {
-    let (Some(page), mut state) = (map_free(None, base_page()), [0]) else { return false };
+    let Some(page) = map_free(None, base_page()) else { return false };
+    let is_locked = is_resident(page.addr().get());
     // SAFETY: the page is new, and nobody else knows of it.
-    unsafe {
-        let asked = libc::mincore(page.as_ptr().cast(), 1, state.as_mut_ptr()) == 0;
-        unmap(page, base_page());
-        asked && state[0] & 1 == 1
-    }
+    unsafe { unmap(page, base_page()) };
+    is_locked
 }
 
 /// Has the C heap give the system what has been freed in it.
